@@ -7,7 +7,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
-from haloq.worker.models.files.synthetic.vocabulary import tokenizer_keys
+from haloq.worker.models.files.synthetic.vocabulary import chatml_tokenizer_keys
 
 WIDTH, INNER, EXPERTS, TOKENS = 128, 96, 4, 300
 
@@ -86,7 +86,7 @@ def _random_tensors(granite):
 
 
 def _write_tokenizer(folder):
-    keys = tokenizer_keys("llama", TOKENS)
+    keys = chatml_tokenizer_keys(TOKENS)
     tokens = keys["tokenizer.ggml.tokens"]
     added = [{"id": index, "content": tokens[index], "special": True} for index in range(3)]
     tokenizer = {

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from haloq.worker.models.files.hub import resolve_model
-from haloq.worker.models.files.synthetic.model import V4_MIXED_EXPERTS, write_synthetic
+from haloq.worker.models.files.synthetic.model import write_synthetic
 
 ARCHITECTURES = ("llama", "granitemoe", "deepseek41", "deepseek4")
 SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,8 +37,8 @@ def real_header(architecture, **changes):
 
 
 def v4_mixed_header():
-    """The header of V4 Flash's 90 GiB file."""
-    return real_header("deepseek4", tensor_types=V4_MIXED_EXPERTS)
+    """The header of V4 Flash's 90 GiB file: the last six of its 43 layers have Q4_K experts."""
+    return real_header("deepseek4", tensor_types={f"blk.{n}.ffn_*_exps": "Q4_K" for n in range(37, 43)})
 
 
 def real_sparse(architecture, **changes):

@@ -9,8 +9,8 @@ from haloq.api.errors import RequestError
 from haloq.worker.chat.byte_bpe import ByteBpe
 from haloq.worker.chat.sentencepiece import SentencePiece
 from haloq.worker.models.files.gguf import GgufFile
+from haloq.worker.models.files.vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 # Of the tokens that a model's makers added, these are markers and the others are words.
 _MARKUP = re.compile(r"[<\[|｜]")
 # Files often name only one of the tokens that end a turn.
@@ -32,7 +32,7 @@ class Tokenizer:
             raise file.error(f"its tokenizer {kind!r} is not supported; haloq knows gpt2 and llama")
         self._spellings = file.texts("tokenizer.ggml.tokens")
         self.size = len(self._spellings)
-        self._types = file.integers("tokenizer.ggml.token_type", [_NORMAL] * self.size)
+        self._types = file.integers("tokenizer.ggml.token_type", [NORMAL] * self.size)
         if len(self._types) != self.size:
             raise file.error(f"it has {self.size} tokens but {len(self._types)} token types")
 
@@ -40,9 +40,9 @@ class Tokenizer:
         self.markers = {marker.spelling: ids[marker.spelling] for marker in markers if marker.spelling in ids}
         added_words = []
         for token, (spelling, type_) in enumerate(zip(self._spellings, self._types, strict=True)):
-            if type_ == _USER_DEFINED and not _MARKUP.search(spelling):
+            if type_ == USER_DEFINED and not _MARKUP.search(spelling):
                 added_words.append(spelling)
-            elif type_ not in (_NORMAL, _BYTE) and spelling:
+            elif type_ not in (NORMAL, BYTE) and spelling:
                 self.markers[spelling] = token
         self._encoder: ByteBpe | SentencePiece
         if kind == "gpt2":
@@ -92,10 +92,10 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """A token may end inside a character."""
         spelling = self._spellings[token]
-        return self._encoder.decode(spelling) if self._types[token] in (_NORMAL, _BYTE) else spelling.encode()
+        return self._encoder.decode(spelling) if self._types[token] in (NORMAL, BYTE) else spelling.encode()
 
     def is_control(self, token: int) -> bool:
-        return self._types[token] in (_UNKNOWN, _CONTROL, _UNUSED)
+        return self._types[token] in (UNKNOWN, CONTROL, UNUSED)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from haloq.worker.chat.byte_bpe import CUTS
 from haloq.worker.chat.tokenizer import Marker, Tokenizer
 from haloq.worker.errors import ModelError
 from haloq.worker.models.files.gguf import open_gguf
+from haloq.worker.models.files.vocabulary import PRE_TOKENIZERS
 from support.chat import varied_texts, vocabulary_file
 from support.peer import peer_path
 
@@ -17,7 +17,7 @@ def tokenizer_of(tmp_path, **keys):
     return Tokenizer(open_gguf(vocabulary_file(tmp_path, **keys)))
 
 
-@pytest.mark.parametrize("name", CUTS)
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_any_text_comes_back_whole(tmp_path, name):
     tokenizer = tokenizer_of(tmp_path, pre=name)
     for text in varied_texts(100):

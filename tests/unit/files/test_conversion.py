@@ -11,6 +11,7 @@ from haloq.worker.models.files.conversion.convert import quantize_q8_0
 from haloq.worker.models.files.gguf import open_gguf, read_tensor_bytes
 from haloq.worker.models.files.hub import resolve_model
 from haloq.worker.models.files.values import read_floats
+from haloq.worker.models.files.vocabulary import PRE_TOKENIZERS
 from haloq.worker.models.layouts import read_layout
 from support.checkpoints import INNER, TOKENS, write_checkpoint
 
@@ -63,6 +64,37 @@ def test_the_tokenizer_keeps_its_markers_and_template_and_is_padded_to_the_embed
     assert (types[2:4], types[TOKENS : TOKENS + 2]) == ([3, 1], [4, 5])
     assert (gguf.text("tokenizer.ggml.pre"), gguf.integer("tokenizer.ggml.eos_token_id")) == ("gpt-2", 1)
     assert gguf.text("tokenizer.chat_template") == (folder / "chat_template.jinja").read_text()
+
+
+def split_as_llama_3(folder, ignore_merges, **options):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    split = {"type": "Split", "pattern": {"Regex": PRE_TOKENIZERS["llama-bpe"].cuts[0]}, **options}
+    steps = [split, {"type": "ByteLevel", "use_regex": False}]
+    tokenizer["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    tokenizer["model"]["ignore_merges"] = ignore_merges
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+@pytest.mark.parametrize("options", [{"behavior": "Isolated"}, {"behavior": "Removed", "invert": True}])
+@pytest.mark.parametrize(("ignore_merges", "name"), [(True, "llama-bpe"), (False, "dbrx")])
+def test_the_pre_tokenizer_is_named_by_its_cuts_and_its_use_of_merges(folder, ignore_merges, name, options):
+    write_checkpoint(folder)
+    split_as_llama_3(folder, ignore_merges, **options)
+    assert open_gguf(resolve_model(folder)).text("tokenizer.ggml.pre") == name
+
+
+def test_a_known_pattern_that_joins_pieces_is_refused(folder):
+    write_checkpoint(folder)
+    split_as_llama_3(folder, True, behavior="Contiguous")
+    with pytest.raises(ModelError, match="byte-level BPE"):
+        resolve_model(folder)
+
+
+def test_another_version_of_the_converter_keeps_its_files_apart(folder, cache, monkeypatch):
+    write_checkpoint(folder)
+    assert resolve_model(folder).is_relative_to(cache / "models-v1")
+    monkeypatch.setattr("haloq.worker.models.files.hub._CACHE_VERSION", 2)
+    assert resolve_model(folder).is_relative_to(cache / "models-v2")
 
 
 def test_files_saved_on_windows_give_the_same_model(folder):

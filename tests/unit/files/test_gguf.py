@@ -10,9 +10,10 @@ import gguf as reference
 import numpy as np
 import pytest
 
+from haloq.native import Type, row_bytes
 from haloq.worker.errors import ModelError
 from haloq.worker.models.files.gguf import open_gguf, read_tensor_bytes
-from haloq.worker.models.files.tensor_types import TENSOR_TYPES
+from haloq.worker.models.files.tensor_types import TENSOR_TYPES, WEIGHT_TYPES, tensor_bytes
 from haloq.worker.models.files.writer import NewTensor, write_gguf
 from haloq.worker.models.layouts import read_layout
 from support.gguf_edits import edited, split
@@ -64,6 +65,13 @@ def test_block_sizes_equal_the_reference_table():
     for kind, sizes in reference.GGML_QUANT_SIZES.items():
         if kind.name in TENSOR_TYPES and kind.name != "Q8_1":  # the package has an old size for Q8_1
             assert TENSOR_TYPES[kind.name] == (kind.value, *sizes)
+
+
+def test_the_weight_types_are_those_of_the_kernels_and_have_their_sizes():
+    assert {"F32", "BF16", "Q8_0", "IQ2_XXS"} <= set(WEIGHT_TYPES)
+    assert "I32" not in WEIGHT_TYPES
+    for name in WEIGHT_TYPES:
+        assert tensor_bytes(name, (512,)) == row_bytes(Type[name], 512)
 
 
 def test_the_real_vocabulary_opens_without_heavy_imports():

@@ -6,7 +6,7 @@ import pytest
 
 from haloq.worker.errors import ModelError
 from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.files.synthetic.presets import synthetic_layout
+from haloq.worker.models.files.synthetic.model import synthetic_layout
 from haloq.worker.models.layouts import read_layout
 from support.gguf_edits import edited
 from support.models import ARCHITECTURES, real_header, tiny_model

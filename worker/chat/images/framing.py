@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from haloq.worker.chat.tokenizer import Marker
-from haloq.worker.models.layouts.vision import DeepseekVision, SmolVision
+from haloq.worker.models.layouts.vision import AnyVision, DeepseekVision, SmolVision
 
 Size = tuple[int, int]  # width and height
 FRAME = Marker("<image>")  # among a framing's segments, where a frame's positions go
@@ -99,9 +99,10 @@ class SmolFraming:
         return np.concatenate([parts.reshape(-1, side, side, 3), whole])
 
 
-def framing_of(
-    layout: DeepseekVision | SmolVision, size: Size, low_detail: bool
-) -> DeepseekFraming | SmolFraming:
+Framing = DeepseekFraming | SmolFraming
+
+
+def framing_of(layout: AnyVision, size: Size, low_detail: bool) -> Framing:
     if isinstance(layout, SmolVision):
         return SmolFraming.of(layout, size, low_detail)
     return DeepseekFraming.of(layout, size, low_detail)

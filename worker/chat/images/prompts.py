@@ -14,16 +14,16 @@ from haloq.api.fields import invalid
 from haloq.api.messages import ImageUrl
 from haloq.worker.chat.formats import Segment
 from haloq.worker.chat.images.files import ImageFile
-from haloq.worker.chat.images.framing import FRAME, DeepseekFraming, SmolFraming, framing_of
+from haloq.worker.chat.images.framing import FRAME, Framing, framing_of
 from haloq.worker.chat.tokenizer import Marker, Tokenizer
 from haloq.worker.engine.job import Image
-from haloq.worker.models.layouts.vision import DeepseekVision, SmolVision
+from haloq.worker.models.layouts.vision import AnyVision, DeepseekVision
 
 MOST_IMAGES = 600
 
 
 class ImagePrompts:
-    def __init__(self, layout: DeepseekVision | SmolVision, tokenizer: Tokenizer) -> None:
+    def __init__(self, layout: AnyVision, tokenizer: Tokenizer) -> None:
         self._layout, self._tokenizer = layout, tokenizer
         # The jobs that ask about one image hold one copy of it.
         self._files: WeakValueDictionary[bytes, ImageFile] = WeakValueDictionary()
@@ -70,7 +70,7 @@ def stand_in_ids(digest: bytes, frame: int, count: int) -> list[int]:
     return ids
 
 
-def _draw(file: ImageFile, framing: DeepseekFraming | SmolFraming) -> NDArray[np.uint8]:
+def _draw(file: ImageFile, framing: Framing) -> NDArray[np.uint8]:
     # Not by its number: requests that share it also share this error.
     with _named(f"the image of {file.size[0]} x {file.size[1]} pixels"):
         return framing.draw(file.pixels())

@@ -1,6 +1,6 @@
 """Turns what the user gave as `--model` into a local GGUF file.
 
-The hub's client and NumPy are imported only when there is work for them, so a cached model resolves at once.
+The hub's client, the layouts and NumPy are imported only for a model that is not yet cached.
 """
 
 import fcntl
@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING
 from haloq.worker.errors import ModelError
 from haloq.worker.folders import cache_folder
 from haloq.worker.models.files.gguf import open_gguf, part_names
-from haloq.worker.models.layouts import read_layout
-from haloq.worker.models.layouts.vision import VISION_ARCHITECTURES, read_vision
 
 if TYPE_CHECKING:
     from haloq.worker.models.files.repository import Repository
@@ -130,13 +128,20 @@ def _fetch_gguf(repository: "Repository", file: str, folder: Path, weights: bool
             header.write_bytes(repository.download_header(part))
         if not weights:
             return headers[0]
-        gguf = open_gguf(headers[0], header_only=True)
-        # Refuse now, not after hours of download.
-        (read_vision if gguf.architecture in VISION_ARCHITECTURES else read_layout)(gguf)
+        _require_runnable(headers[0])
         for header in headers:
             header.unlink()
     paths = [repository.download(part) for part in parts]
     return paths[0]
+
+
+def _require_runnable(header: Path) -> None:
+    """Refuse now, not after hours of download."""
+    from haloq.worker.models.layouts import read_layout
+    from haloq.worker.models.layouts.vision import is_encoder, read_vision
+
+    gguf = open_gguf(header, header_only=True)
+    (read_vision if is_encoder(gguf) else read_layout)(gguf)
 
 
 def _fetch_checkpoint(repository: "Repository", folder: Path, weights: bool) -> Path:

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from haloq.native import Type
+
 
 class TensorType(NamedTuple):
     id: int
@@ -10,7 +12,7 @@ class TensorType(NamedTuple):
     block_bytes: int
 
 
-# All that ggml defines, so that a type which haloq lacks can be refused by its name.
+# All that ggml defines, so that a tensor of a type which haloq lacks can be skipped, or refused by name.
 TENSOR_TYPES = {
     "F32": TensorType(0, 1, 4),
     "F16": TensorType(1, 1, 2),
@@ -51,8 +53,11 @@ TENSOR_TYPES = {
 }
 TYPE_NAMES = {kind.id: name for name, kind in TENSOR_TYPES.items()}
 
-# The types that the kernels multiply by.
-WEIGHT_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q2_K", "Q4_K", "Q6_K", "IQ2_XXS")
+FLOAT_TYPES = ("F32", "F16", "BF16")
+# What the kernels multiply by: a block format counts as soon as the native code has a type of its name.
+WEIGHT_TYPES = FLOAT_TYPES + tuple(
+    kind.name for kind in Type if kind.name in TENSOR_TYPES and TENSOR_TYPES[kind.name].block_values > 1
+)
 
 
 def tensor_bytes(type_name: str, shape: tuple[int, ...]) -> int:

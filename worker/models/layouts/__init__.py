@@ -8,9 +8,10 @@ from haloq.worker.models.layouts.deepseek import DeepseekLayout
 from haloq.worker.models.layouts.deepseek_dialects import read_deepseek
 from haloq.worker.models.layouts.llama import LlamaLayout, read_llama
 
-__all__ = ["DeepseekLayout", "Layout", "LlamaLayout", "read_layout"]
+__all__ = ["AnyLayout", "DeepseekLayout", "Layout", "LlamaLayout", "read_layout"]
 
-_READERS: dict[str, Callable[[GgufFile], LlamaLayout | DeepseekLayout]] = {
+AnyLayout = LlamaLayout | DeepseekLayout
+_READERS: dict[str, Callable[[GgufFile], AnyLayout]] = {
     "deepseek41": read_deepseek,
     "deepseek4": read_deepseek,
     "granitemoe": read_llama,
@@ -18,7 +19,7 @@ _READERS: dict[str, Callable[[GgufFile], LlamaLayout | DeepseekLayout]] = {
 }
 
 
-def read_layout(gguf: GgufFile) -> LlamaLayout | DeepseekLayout:
+def read_layout(gguf: GgufFile) -> AnyLayout:
     """Needs only the header. Refuses, by name, whatever haloq would not compute correctly."""
     if gguf.architecture not in _READERS:
         raise gguf.error(

@@ -1,7 +1,7 @@
 """What all layouts share, and how a layout's list of tensors is matched with a file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -103,24 +103,8 @@ class Layout(ABC):
             tensor = left.pop(spec.file_name, None)
             if spec.role is Role.UNUSED or (tensor is None and spec.optional):
                 continue
-            if tensor is None:
-                raise gguf.error(f"the tensor {spec.file_name} is missing")
-            if _without_trailing_ones(tensor.shape) != _without_trailing_ones(spec.shape):
-                raise gguf.error(
-                    f"the tensor {tensor.name} has the shape {list(tensor.shape)}, "
-                    f"but the model's keys call for {list(spec.shape)}"
-                )
-            if tensor.type not in spec.types:
-                raise gguf.error(
-                    f"the tensor {tensor.name} has the type {tensor.type}, which haloq does not run. "
-                    f"Use a file in which it is {' or '.join(spec.types)}"
-                )
-            tensors[spec.name] = replace(tensor, shape=spec.shape)
-        for name in left:
-            raise gguf.error(
-                f"haloq does not implement the tensor {name} in a {self.architecture} model of these sizes, "
-                "and ignoring it could change the answers"
-            )
+            tensors[spec.name] = matching_tensor(gguf, tensor, spec.file_name, spec.shape, spec.types)
+        refuse_tensors(gguf, left)
         tensors.setdefault("output", tensors["token_embd"])
         return replace(self, tensors=tensors)
 
@@ -129,6 +113,33 @@ class Layout(ABC):
         outwards = (self.feed_forward_width, self.width, self.expert_count)
         for part, shape in zip(ExpertTensors._fields, (inwards, inwards, outwards), strict=True):
             yield TensorSpec(f"blk.{layer}.ffn_{part}_exps", shape, Role.EXPERTS)
+
+
+def matching_tensor(
+    gguf: GgufFile, tensor: TensorInfo | None, name: str, shape: tuple[int, ...], types: tuple[str, ...]
+) -> TensorInfo:
+    """`tensor` is what the file holds under `name`."""
+    if tensor is None:
+        raise gguf.error(f"the tensor {name} is missing")
+    if _without_trailing_ones(tensor.shape) != _without_trailing_ones(shape):
+        raise gguf.error(
+            f"the tensor {name} has the shape {list(tensor.shape)}, "
+            f"but the model's keys call for {list(shape)}"
+        )
+    if tensor.type not in types:
+        raise gguf.error(
+            f"the tensor {name} has the type {tensor.type}, which haloq does not run. "
+            f"Use a file in which it is {' or '.join(types)}"
+        )
+    return replace(tensor, shape=shape)
+
+
+def refuse_tensors(gguf: GgufFile, unknown: Iterable[str]) -> None:
+    for name in unknown:
+        raise gguf.error(
+            f"haloq does not implement the tensor {name} in a {gguf.architecture} model of these sizes, "
+            "and ignoring it could change the answers"
+        )
 
 
 def _without_trailing_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

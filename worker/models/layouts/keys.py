@@ -25,6 +25,12 @@ _NEUTRAL_VALUES: dict[str, Any] = {
 }
 
 
+def metadata_of(architecture: str, keys: Mapping[str, Any]) -> dict[str, Any]:
+    """What a file must hold for `Keys` to read `keys` from it."""
+    prefixed = {f"{architecture}.{key}": value for key, value in keys.items()}
+    return {"general.architecture": architecture, **prefixed}
+
+
 class Keys:
     def __init__(self, gguf: GgufFile) -> None:
         self.gguf = gguf

@@ -1,7 +1,6 @@
 """A Hugging Face checkpoint folder: its JSON files, and its safetensors read piece by piece."""
 
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloq.worker.errors import ModelError
-from haloq.worker.models.files.tensor_types import TENSOR_TYPES
+from haloq.worker.models.files.tensor_types import FLOAT_TYPES, tensor_bytes
 from haloq.worker.models.files.values import decode
 
 SINGLE_FILE = "model.safetensors"
@@ -27,7 +26,7 @@ class StoredTensor:
     offset: int
 
     def read_rows(self, first: int, count: int) -> NDArray[np.float32]:
-        row_bytes = self.shape[-1] * TENSOR_TYPES[self.type].block_bytes
+        row_bytes = tensor_bytes(self.type, self.shape[-1:])
         with self.path.open("rb") as file:
             file.seek(self.offset + first * row_bytes)
             return decode(file.read(count * row_bytes), self.type).reshape(count, -1)
@@ -71,9 +70,9 @@ def _read_shard(path: Path) -> list[StoredTensor]:
     tensors = []
     for name, entry in entries.items():
         type_name, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        if type_name not in ("F32", "F16", "BF16"):
+        if type_name not in FLOAT_TYPES:
             raise ModelError(f"{path}: {name} has the type {type_name}. haloq converts F32, F16 and BF16.")
-        if start < 0 or end - start != math.prod(shape) * TENSOR_TYPES[type_name].block_bytes:
+        if start < 0 or end - start != tensor_bytes(type_name, shape):
             raise ModelError(f"{path} is damaged: the size of {name} does not fit its shape.")
         if data_start + end > file_bytes:
             raise ModelError(f"{path} is cut short: the tensor {name} is incomplete. Download it again.")

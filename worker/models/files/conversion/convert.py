@@ -17,6 +17,7 @@ from haloq.worker.models.files.conversion.vocabulary import tokenizer_keys
 from haloq.worker.models.files.progress import Progress
 from haloq.worker.models.files.writer import NewTensor, write_gguf
 from haloq.worker.models.layouts.base import TensorSpec
+from haloq.worker.models.layouts.keys import metadata_of
 from haloq.worker.models.layouts.llama import llama_keys
 from haloq.worker.models.layouts.vision import SmolVision, companion_path
 
@@ -56,12 +57,9 @@ def convert(folder: Path, target: Path, name: str, header_only: bool = False) ->
         config = Config(folder)
         layout = config.layout
         general = {"general.name": name, "general.file_type": _MOSTLY_Q8_0, "general.quantization_version": 2}
-        metadata = {
-            "general.architecture": layout.architecture,
-            **general,
-            **{f"{layout.architecture}.{key}": value for key, value in llama_keys(layout).items()},
-            **tokenizer_keys(folder, config),
-        }
+        metadata = (
+            metadata_of(layout.architecture, llama_keys(layout)) | general | tokenizer_keys(folder, config)
+        )
         vision = vision_layout(folder, layout.width) if config.has_vision else None
         text_tensors, vision_tensors = _plan_text(config), _plan_vision(vision) if vision else []
         planned = text_tensors + vision_tensors
@@ -78,7 +76,8 @@ def convert(folder: Path, target: Path, name: str, header_only: bool = False) ->
 
         if vision:
             tensors = [new(each, each.spec.name) for each in vision_tensors]
-            write_gguf(companion_path(target), vision.metadata() | general, tensors, header_only)
+            keys = metadata_of(vision.architecture, vision.keys()) | general
+            write_gguf(companion_path(target), keys, tensors, header_only)
         tensors = [new(each, each.spec.file_name) for each in text_tensors]
         if rope_freqs is not None:
             tensors.append(NewTensor("rope_freqs.weight", "F32", rope_freqs.shape, [rope_freqs]))

@@ -9,14 +9,19 @@ import numpy as np
 from haloq.worker.errors import ModelError
 from haloq.worker.models.files.conversion.checkpoint import read_json
 from haloq.worker.models.files.conversion.config import Config
+from haloq.worker.models.files.vocabulary import (
+    CONTROL,
+    DIGIT_CUT,
+    GPT2_CUT,
+    NORMAL,
+    PRE_TOKENIZERS,
+    UNUSED,
+    USER_DEFINED,
+    PreTokenizer,
+)
 
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
 _LOOKS_LIKE_A_MARKER = re.compile(r"<[|｜].*[|｜]>")
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-_LLAMA_3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 def tokenizer_keys(folder: Path, config: Config) -> dict[str, Any]:
@@ -25,20 +30,20 @@ def tokenizer_keys(folder: Path, config: Config) -> dict[str, Any]:
     splitter = _splitter_name(tokenizer, config.layout.architecture)
     if not splitter:
         raise ModelError(
-            f"{path}: haloq converts byte-level BPE tokenizers that split text as GPT-2, SmolLM or Llama 3 "
-            "do, and this is none of them."
+            f"{path}: haloq converts byte-level BPE tokenizers that split text in a way that it knows, "
+            "such as GPT-2's, SmolLM's or Llama 3's, and this is none of them."
         )
     vocabulary = config.layout.vocabulary
     added = tokenizer.get("added_tokens", [])
     ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
     if not 0 <= min(ids.values()) <= max(ids.values()) < vocabulary:
         raise ModelError(f"{path} has token ids outside the model's vocab_size of {vocabulary}.")
-    tokens, types = [f"[PAD{index}]" for index in range(vocabulary)], np.full(vocabulary, _UNUSED, np.int32)
+    tokens, types = [f"[PAD{index}]" for index in range(vocabulary)], np.full(vocabulary, UNUSED, np.int32)
     for text, index in ids.items():
-        tokens[index], types[index] = text, _NORMAL
+        tokens[index], types[index] = text, NORMAL
     for token in added:
         control = token["special"] or _LOOKS_LIKE_A_MARKER.fullmatch(token["content"])
-        types[token["id"]] = _CONTROL if control else _USER_DEFINED
+        types[token["id"]] = CONTROL if control else USER_DEFINED
 
     keys = {
         "tokenizer.ggml.model": "gpt2",
@@ -68,14 +73,23 @@ def _splitter_name(tokenizer: dict[str, Any], architecture: str) -> str | None:
     *before, last = splitter.get("pretokenizers", [splitter])
     if last.get("type") != "ByteLevel" or last.get("add_prefix_space"):
         return None
-    match before, last.get("use_regex", True):
-        case [], True:
-            return "refact" if architecture == "granitemoe" else "gpt-2"
-        case [{"type": "Digits", "individual_digits": True}], True:
-            return "smollm"
-        case [{"type": "Split", "pattern": {"Regex": pattern}}], False if pattern == _LLAMA_3_PATTERN:
-            return "llama-bpe"
-    return None
+    cuts = [*map(_cut, before), GPT2_CUT] if last.get("use_regex", True) else map(_cut, before)
+    found = PreTokenizer(tuple(cuts), bool(tokenizer["model"].get("ignore_merges")))
+    name = next((name for name, known in PRE_TOKENIZERS.items() if known == found), None)
+    return "refact" if (name, architecture) == ("gpt-2", "granitemoe") else name
+
+
+def _cut(step: dict[str, Any]) -> str:
+    """The pattern of a step of a pre-tokenizer, or nothing if the step does more than cut."""
+    match step:
+        case {"type": "Digits", "individual_digits": True}:
+            return DIGIT_CUT
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
+            return pattern
+        # To keep only the matches is the same, where a pattern leaves nothing between them.
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
+            return pattern if (pattern,) in (known.cuts for known in PRE_TOKENIZERS.values()) else ""
+    return ""
 
 
 def _adds_bos(tokenizer: dict[str, Any]) -> bool:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from haloq.worker.errors import ModelError
-from haloq.worker.models.files.synthetic.model import Contents, write_synthetic
-from haloq.worker.models.files.synthetic.presets import PRESETS
+from haloq.worker.models.files.synthetic.model import ARCHITECTURES, Contents, write_synthetic
 from haloq.worker.models.files.tensor_types import WEIGHT_TYPES
 from haloq.worker.models.layouts.deepseek_dialects import Dialect
 
@@ -19,10 +18,12 @@ def _assignment(text: str) -> tuple[str, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Write a model with random weights.")
-    parser.add_argument("architecture", choices=PRESETS)
+    parser = argparse.ArgumentParser(
+        f"python -m {__package__}", description="Write a model with random weights."
+    )
+    parser.add_argument("architecture", choices=ARCHITECTURES)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--preset", default="tiny", choices=PRESETS["deepseek41"])
+    parser.add_argument("--preset", default="tiny", help="tiny, real, or for DeepSeek real-widths")
     parser.add_argument("--dialect", default="ds4", choices=get_args(Dialect))
     parser.add_argument("--contents", default="whole", choices=get_args(Contents))
     parser.add_argument("--seed", type=int, default=0)

@@ -1,6 +1,7 @@
 """Random values in each number format. Quantised blocks are random codes with fitted scales: that is
 fast, and reaches every code."""
 
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +28,10 @@ _SCALES = {
     "Q6_K": _Scales(208, 1365.0),
     "IQ2_XXS": _Scales(0, 54.0),
 }
+
+
+def generator_for(seed: int, tensor_name: str) -> np.random.Generator:
+    return np.random.Generator(np.random.SFC64([seed, zlib.crc32(tensor_name.encode())]))
 
 
 def random_values(

@@ -1,17 +1,15 @@
 """Writes a synthetic image encoder for a model."""
 
 import math
-import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from haloq.worker.models.files.synthetic.blocks import random_values
+from haloq.worker.models.files.synthetic.blocks import generator_for, random_values
 from haloq.worker.models.files.writer import NewTensor, write_gguf
 from haloq.worker.models.layouts import Layout
-from haloq.worker.models.layouts.vision import DeepseekVision, SmolVision
+from haloq.worker.models.layouts.keys import metadata_of
+from haloq.worker.models.layouts.vision import AnyVision, DeepseekVision, SmolVision
 
 # What a tiny encoder changes. Its limits are so low that small images reach them.
 _TINY = {"layers": 2, "width": 64, "heads": 2, "feed_forward_width": 96}
@@ -19,7 +17,7 @@ _TINY_DEEPSEEK = _TINY | {"most_tokens": 48, "least_pixels": 10_000}
 _TINY_SMOL = _TINY | {"patch_pixels": 8, "merge": 2, "frame_pixels": 48, "image_pixels": 96}
 
 
-def vision_for(text: Layout, real: bool = False, **changes: Any) -> DeepseekVision | SmolVision:
+def vision_for(text: Layout, real: bool = False, **changes: Any) -> AnyVision:
     """V4.1's encoder for DeepSeek and SmolVLM's for Llama, tiny or at their real sizes."""
     common: dict[str, Any] = {"norm_epsilon": 1e-6, "text_width": text.width}
     if text.architecture == SmolVision.text_architecture:
@@ -55,9 +53,7 @@ def vision_for(text: Layout, real: bool = False, **changes: Any) -> DeepseekVisi
     return replace(deepseek, **(changes if real else _TINY_DEEPSEEK | changes))
 
 
-def write_synthetic_vision(
-    path: Path, layout: DeepseekVision | SmolVision, seed: int = 0, header_only: bool = False
-) -> Path:
+def write_synthetic_vision(path: Path, layout: AnyVision, seed: int = 0, header_only: bool = False) -> Path:
     """All in BF16, as DeepSeek's file is."""
     tensors = []
     for name, shape in layout.shapes().items():
@@ -65,9 +61,9 @@ def write_synthetic_vision(
             mean, deviation = 0.0, 1 / math.sqrt(math.prod(shape[:-1]))
         else:
             mean, deviation = (1.0 if name.endswith(".weight") else 0.0), 0.2
-        random = np.random.Generator(np.random.SFC64([seed, zlib.crc32(name.encode())]))
+        random = generator_for(seed, name)
         tensors.append(
             NewTensor(name, "BF16", shape, random_values(random, "BF16", math.prod(shape), deviation, mean))
         )
-    write_gguf(path, layout.metadata(), tensors, header_only)
+    write_gguf(path, metadata_of(layout.architecture, layout.keys()), tensors, header_only)
     return path

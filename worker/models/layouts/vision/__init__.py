@@ -1,6 +1,7 @@
 """What the file of an image encoder must hold, and whether it goes with a text model."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from haloq.worker.models.files.gguf import GgufFile, open_gguf
@@ -11,18 +12,27 @@ from haloq.worker.models.layouts.vision.deepseek import DeepseekVision, read_dee
 from haloq.worker.models.layouts.vision.smolvlm import SmolVision, read_smol_vision
 
 __all__ = [
-    "VISION_ARCHITECTURES",
+    "AnyVision",
     "DeepseekVision",
     "SmolVision",
     "VisionLayout",
     "companion_path",
+    "is_encoder",
     "open_vision",
     "read_vision",
     "warn_of_other_revision",
 ]
 
-VISION_ARCHITECTURES = (DeepseekVision.architecture, SmolVision.architecture)
+AnyVision = DeepseekVision | SmolVision
+_READERS: dict[str, Callable[[Keys], AnyVision]] = {
+    DeepseekVision.architecture: read_deepseek_vision,
+    SmolVision.architecture: read_smol_vision,
+}
 _log = logging.getLogger(__name__)
+
+
+def is_encoder(gguf: GgufFile) -> bool:
+    return gguf.architecture in _READERS
 
 
 def companion_path(model: Path) -> Path:
@@ -36,15 +46,11 @@ def open_vision(model: GgufFile, named: Path | None, header_only: bool = False) 
     return open_gguf(path, header_only) if named or path.exists() else None
 
 
-def read_vision(gguf: GgufFile, model: GgufFile | None = None) -> DeepseekVision | SmolVision:
+def read_vision(gguf: GgufFile, model: GgufFile | None = None) -> AnyVision:
     """Needs only headers. Refuses what haloq would not compute correctly, or `model` cannot use."""
-    layout: DeepseekVision | SmolVision
-    if gguf.architecture == DeepseekVision.architecture:
-        layout = read_deepseek_vision(Keys(gguf)).with_tensors_of(gguf)
-    elif gguf.architecture == SmolVision.architecture:
-        layout = read_smol_vision(Keys(gguf)).with_tensors_of(gguf)
-    else:
+    if not is_encoder(gguf):
         raise gguf.error(f"--vision takes an image encoder, but this is a {gguf.architecture!r} file")
+    layout = _READERS[gguf.architecture](Keys(gguf)).with_tensors_of(gguf)
     if model:
         for misfit in layout.misfits(read_layout(model)):
             raise gguf.error(f"this image encoder does not go with {model.path.name}: {misfit}")

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from haloq.worker.models.files.gguf import GgufFile, TensorInfo
-from haloq.worker.models.files.tensor_types import WEIGHT_TYPES
-from haloq.worker.models.layouts.base import Layout
+from haloq.worker.models.files.tensor_types import FLOAT_TYPES, WEIGHT_TYPES
+from haloq.worker.models.layouts.base import Layout, matching_tensor, refuse_tensors
 from haloq.worker.models.layouts.keys import MOST_LAYERS, Keys
 
 CHANNELS = 3
-_FLOAT_TYPES = ("F32", "F16", "BF16")
 _MOST_FRAME_PATCHES = 2**16
 
 Shapes = dict[str, tuple[int, ...]]
@@ -24,6 +23,7 @@ class VisionLayout(ABC):
     architecture: ClassVar[str]
     text_architecture: ClassVar[str]
     patch_weight: ClassVar[str]
+    float_matrices: ClassVar[tuple[str, ...]] = ()  # those that may not be quantised
 
     layers: int
     width: int
@@ -66,10 +66,6 @@ class VisionLayout(ABC):
     def keys(self) -> dict[str, Any]:
         """The keys, without their prefix, from which this layout is read."""
 
-    def metadata(self) -> dict[str, Any]:
-        own = {f"{self.architecture}.{key}": value for key, value in self.keys().items()}
-        return {"general.architecture": self.architecture, **own}
-
     def faults(self) -> Iterator[str]:
         if self.width % (16 * self.heads):
             yield f"{self.heads} heads do not cut the width {self.width} into multiples of 16"
@@ -88,22 +84,13 @@ class VisionLayout(ABC):
         for fault in self.faults():
             raise gguf.error(fault)
         shapes = self.shapes()
-        for name in sorted(gguf.tensors.keys() - shapes.keys()):
-            raise gguf.error(f"haloq does not implement the tensor {name} in an encoder of these sizes")
+        refuse_tensors(gguf, sorted(gguf.tensors.keys() - shapes.keys()))
+        tensors = {}
         for name, shape in shapes.items():
-            if not (tensor := gguf.tensors.get(name)):
-                raise gguf.error(f"the tensor {name} is missing")
-            if tensor.shape != shape:
-                raise gguf.error(
-                    f"the tensor {name} has the shape {list(tensor.shape)}, "
-                    f"but the keys call for {list(shape)}"
-                )
-            # The aligner's columns are reordered at load, which blocks would not survive.
-            types = WEIGHT_TYPES if len(shape) == 2 and name != "aligner.w1.weight" else _FLOAT_TYPES
-            if tensor.type not in types:
-                raise gguf.error(f"the tensor {name} has the type {tensor.type}, not {' or '.join(types)}")
-        patches = replace(gguf.tensors[self.patch_weight], shape=(self.patch_values, self.width))
-        return replace(self, tensors={**gguf.tensors, self.patch_weight: patches})
+            types = WEIGHT_TYPES if len(shape) == 2 and name not in self.float_matrices else FLOAT_TYPES
+            tensors[name] = matching_tensor(gguf, gguf.tensors.get(name), name, shape, types)
+        patches = replace(tensors[self.patch_weight], shape=(self.patch_values, self.width))
+        return replace(self, tensors=tensors | {self.patch_weight: patches})
 
 
 def read_sizes(keys: Keys, names: Mapping[str, str]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class DeepseekVision(VisionLayout):
     architecture = "deepseek4-vision"
     text_architecture = "deepseek41"
     patch_weight = "vision.patch_embed.proj.weight"
+    float_matrices = ("aligner.w1.weight",)  # its columns are reordered at load
 
     rope_base: float
     most_tokens: int
