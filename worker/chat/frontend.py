@@ -24,7 +24,7 @@ from haloq.worker.chat.tokenizer import Tokenizer
 from haloq.worker.engine.job import Image, Job
 from haloq.worker.engine.sampling import Sampler, Sampling
 from haloq.worker.engine.settings import LARGEST_DEFAULT_CONTEXT
-from haloq.worker.models.files.gguf import open_gguf
+from haloq.worker.models.files.gguf import GgufFile, open_gguf
 from haloq.worker.models.layouts.vision import open_vision, read_vision
 
 if TYPE_CHECKING:
@@ -62,13 +62,7 @@ class Frontend:
             raise file.error(
                 f"its context is {self.model_context} tokens, so --context {context} is too large"
             )
-        self.format: ChatFormat
-        if version := VERSIONS.get(file.architecture):
-            self.tokenizer = Tokenizer(file, MARKERS)
-            self.format = DeepSeekFormat(self.tokenizer, version)
-        else:
-            self.tokenizer = Tokenizer(file)
-            self.format = TemplateFormat(self.tokenizer, file.text("tokenizer.chat_template", ""))
+        self.tokenizer, self.format = _chat_format(file)
         self._grammars = Grammars(self.tokenizer)
         self._images: ImagePrompts | None = None
         if encoder := open_vision(file, vision, header_only=True):
@@ -210,6 +204,15 @@ class Frontend:
         if isinstance(request, ChatBody) or not request.echo:
             return ""
         return request.prompt if isinstance(request.prompt, str) else self.tokenizer.decode(request.prompt)
+
+
+def _chat_format(file: GgufFile) -> tuple[Tokenizer, ChatFormat]:
+    """A family needs a format of its own only for thinking or tools, or if its files hold no template."""
+    if version := VERSIONS.get(file.architecture):
+        tokenizer = Tokenizer(file, MARKERS)
+        return tokenizer, DeepSeekFormat(tokenizer, version)
+    tokenizer = Tokenizer(file)
+    return tokenizer, TemplateFormat(tokenizer, file.text("tokenizer.chat_template", ""))
 
 
 def _prompt_field(request: ChatBody | CompletionBody) -> str:

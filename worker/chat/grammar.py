@@ -3,10 +3,9 @@
 import json
 import re
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from haloq.api.errors import RequestError
@@ -14,10 +13,11 @@ from haloq.api.fields import unsupported
 from haloq.worker.chat.schemas import enforceable
 from haloq.worker.chat.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
 # Enough for indented JSON. Unbounded, a model can write whitespace until its tokens run out.
 _WHITESPACE = r"\x20|\n[\x20\t]{0,32}"
-# Room for the largest schema's optional properties. Verbose errors would quote the answer.
-_LIMITS = LLParserLimits(max_items_in_row=25_000, step_max_items=500_000, verbose_errors=False)
 # Where in our grammar a fault lies, and advice on options that a request cannot set.
 _NOISE = re.compile(r"^at [0-9()]+: failed to compile JSON schema: |\. Enable 'coerce.*|; either increase.*")
 
@@ -34,7 +34,7 @@ def json_grammar(schema: dict[str, Any]) -> str:
 class Guide:
     """Follows one answer through a grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary_size: int) -> None:
+    def __init__(self, matcher: "LLMatcher", vocabulary_size: int) -> None:
         self._matcher = matcher
         self._size = vocabulary_size
 
@@ -59,7 +59,7 @@ class Guide:
 
 
 class Grammars:
-    """Makes guides for one vocabulary. Its tables are built when the first request needs them."""
+    """Makes guides for one vocabulary. llguidance and its tables are loaded when a request needs them."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -73,13 +73,19 @@ class Grammars:
     def guide(self, grammar: str) -> Guide:
         return Guide(self._compiled(grammar).deep_copy(), self._tokenizer.size)
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        # Room for the largest schema's optional properties. Verbose errors would quote the answer.
+        limits = LLParserLimits(max_items_in_row=25_000, step_max_items=500_000, verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # finds a grammar with no first token before the prompt is paid for
         return matcher
 
     @cached_property
-    def _vocabulary(self) -> LLTokenizer:
+    def _vocabulary(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
         return LLTokenizer(
             TokenizerWrapper(_Vocabulary(self._tokenizer)), eos_token=self._tokenizer.end_tokens
         )

@@ -4,16 +4,16 @@ import json
 import re
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, NoReturn
-
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from haloq.api.bodies import ChatBody
 from haloq.api.fields import invalid, unsupported
 from haloq.api.messages import ImageUrl, Message
 from haloq.worker.chat.formats import Reply, Segment, content_segments, plain_reply, with_closing_text
 from haloq.worker.chat.tokenizer import Marker, Tokenizer
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 # A body never holds a lone surrogate, so those can stand in for what a template must pass on unread.
 _FIRST_STAND_IN = 0xD800
@@ -40,7 +40,6 @@ class TemplateFormat:
         initials = sorted({spelling[0] for spelling in spellings})
         self._initial = re.compile("|".join(map(re.escape, [*initials, _IMAGE])))
         self._stand_ins = {initial: chr(_FIRST_STAND_IN + index) for index, initial in enumerate(initials)}
-        self._originals = str.maketrans({stand_in: initial for initial, stand_in in self._stand_ins.items()})
 
     def render(self, body: ChatBody, submitted_at: float) -> list[Segment]:
         _refuse_what_needs_a_format(body)
@@ -61,7 +60,7 @@ class TemplateFormat:
             if index % 2 and piece == image_mark:
                 segments.append(images.pop(0))
             else:
-                segments.append(Marker(piece) if index % 2 else piece.translate(self._originals))
+                segments.append(Marker(piece) if index % 2 else self._restore(piece))
         return segments + begun
 
     def reply(self, body: ChatBody) -> Reply:
@@ -83,11 +82,13 @@ class TemplateFormat:
                 **{name: tokenizer.spelling(token) for name, token in named.items() if token is not None},
             )
         except Exception as error:  # a template is a program, and can fail in any way
-            reason = str(error)[:300].translate(self._originals).encode(errors="replace").decode()
+            reason = self._restore(str(error)[:300]).encode(errors="replace").decode()
             raise invalid("messages", f"the model's chat template failed: {reason}") from None
 
     @cached_property
-    def _template(self) -> Template:
+    def _template(self) -> "Template":
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -127,6 +128,11 @@ class TemplateFormat:
 
         return self._initial.sub(hide, text)
 
+    def _restore(self, text: str) -> str:
+        for initial, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, initial)
+        return text
+
 
 def _refuse_what_needs_a_format(body: ChatBody) -> None:
     """A template says how to write a prompt, but not how to find reasoning or calls in the reply."""
@@ -155,4 +161,4 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
+    raise ValueError(message)

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import time
 
 import pytest
@@ -5,6 +7,7 @@ import pytest
 from haloq.api.errors import RequestError
 from haloq.worker.chat.frontend import Frontend
 from support.chat import USER, prepare, tiny_frontend, vocabulary_file
+from support.models import tiny_model
 
 PING = {"type": "function", "function": {"name": "ping"}}
 CALL = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "ping", "arguments": "{}"}}]}
@@ -62,6 +65,15 @@ def test_a_schema_that_comes_last_leaves_the_prompt_before_it_alone(architecture
 def test_a_completions_prompt_stays_text():
     assert rendered(tiny_frontend("llama"), prompt="<|im_end|>") == "<|im_end|>"
     assert rendered(tiny_frontend("deepseek41"), prompt="a") == "[<｜begin▁of▁sentence｜>]a"
+
+
+def test_a_plain_completion_loads_no_library_that_it_does_not_use():
+    code = (
+        "import sys; from haloq.worker.chat.frontend import Frontend;"
+        "Frontend(sys.argv[1]).prepare('a', '/v1/completions', {'prompt': 'a'}, seed=0, submitted_at=0);"
+        "print({'PIL', 'gguf', 'huggingface_hub', 'jinja2', 'llguidance'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, tiny_model("llama")], text=True) == "set()\n"
 
 
 def test_the_date_is_that_of_the_submission_in_utc(tmp_path, monkeypatch):

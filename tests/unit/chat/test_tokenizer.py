@@ -6,7 +6,7 @@ import pytest
 from haloq.worker.chat.tokenizer import Marker, Tokenizer
 from haloq.worker.errors import ModelError
 from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.files.vocabulary import PRE_TOKENIZERS
+from haloq.worker.models.files.vocabulary import BYTE_SPELLINGS, PRE_TOKENIZERS
 from support.chat import varied_texts, vocabulary_file
 from support.peer import peer_path
 
@@ -46,6 +46,25 @@ def test_a_text_is_cut_where_its_pre_tokenizer_says(tmp_path, name, text, pieces
     keys = {"tokens": tokens, "token_type": [1] * len(tokens), "merges": sorted(map(" ".join, pairs))}
     tokenizer = tokenizer_of(tmp_path, pre=name, **keys)
     assert [tokenizer.decode([token]) for token in tokenizer.encode(text)] == pieces
+
+
+@pytest.mark.parametrize("name", sorted({form: name for name, form in PRE_TOKENIZERS.items()}.values()))
+def test_a_long_text_is_encoded_in_stretches_as_it_would_be_whole(tmp_path, monkeypatch, name):
+    # Any two bytes can be merged, so a stretch that ended inside a piece would show.
+    texts = [text.replace(".", "。").replace("$", "，") for text in varied_texts(300)]
+    letters = list(BYTE_SPELLINGS.values())
+    pairs = sorted({pair for text in texts for pair in itertools.pairwise(text.encode())}, reverse=True)
+    merges = [(BYTE_SPELLINGS[left], BYTE_SPELLINGS[right]) for left, right in pairs]
+    tokens = [*letters, *map("".join, merges)]
+    keys = {"tokens": tokens, "token_type": [1] * len(tokens), "merges": [*map(" ".join, merges)]}
+    whole = [*map(tokenizer_of(tmp_path, pre=name, **keys).encode, texts)]
+    monkeypatch.setattr("haloq.worker.chat.byte_bpe._STRETCH_CHARACTERS", 1)
+    assert [*map(tokenizer_of(tmp_path, pre=name, **keys).encode, texts * 2)] == whole * 2
+
+
+def test_an_added_word_with_a_space_is_found_anywhere_in_a_long_text(tmp_path):
+    keys = {"tokens": ["<s>", "</s>", "a", "b", "Ġ", "a b"], "token_type": [3, 3, 1, 1, 1, 4], "merges": None}
+    assert tokenizer_of(tmp_path, **keys).encode("a b" * 1000) == [5] * 1000
 
 
 def test_added_words_are_matched_in_text_and_added_markup_is_not(tmp_path):

@@ -86,6 +86,13 @@ def test_the_real_vocabulary_opens_without_heavy_imports():
     assert printed == "129280 set()\n"
 
 
+def test_a_large_header_is_parsed_once_unless_a_byte_of_it_changes(tmp_path):
+    path = edited(tiny_model("llama"), tmp_path / "a.gguf", {"long": ["word"] * 50_000})
+    assert open_gguf(path).metadata is open_gguf(path).metadata
+    path.write_bytes(path.read_bytes().replace(b"word", b"ward", 1))
+    assert open_gguf(path).texts("long")[:2] == ["ward", "word"]
+
+
 def test_getters_name_a_key_that_is_missing_or_of_another_type(tmp_path):
     gguf = open_gguf(edited(tiny_model("llama"), tmp_path / "a.gguf", {"bad": float("nan"), "yes": True}))
     assert gguf.integer("absent", 0) == 0

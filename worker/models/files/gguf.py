@@ -20,6 +20,8 @@ _PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _WHOLE_DIGEST_BYTES = 64 * 2**20
 _DIGEST_SAMPLES = 4096
 _SAMPLE_BYTES = 1024
+_SLOW_HEADER_BYTES = 2**18
+_last_slow_header: dict[Path, Header] = {}
 
 
 class GgufFile:
@@ -31,7 +33,7 @@ class GgufFile:
     def __init__(self, headers: Sequence[Header]) -> None:
         self._headers = headers
         self.path = headers[0].path
-        self.metadata: Mapping[str, Any] = headers[0].metadata  # arrays are lists
+        self.metadata: Mapping[str, Any] = headers[0].metadata  # arrays are lists, which nobody may change
         tensors: dict[str, TensorInfo] = {}
         for header in headers:
             for tensor in header.tensors:
@@ -77,18 +79,16 @@ class GgufFile:
         """Covers the header and the weights: all of a small model, samples of each tensor of a large one."""
         digest = hashlib.sha256()
         whole = sum(tensor.nbytes for tensor in self.tensors.values()) <= _WHOLE_DIGEST_BYTES
-        samples = max(3, _DIGEST_SAMPLES // max(len(self.tensors), 1))
+        samples = None if whole else max(3, _DIGEST_SAMPLES // len(self.tensors))
         for header in self._headers:
             digest.update(header.digest)
+            spans = [(tensor, *span) for tensor in header.tensors for span in _spans(tensor, samples)]
             with _open(header.path) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-                for tensor in header.tensors:
-                    if whole or tensor.nbytes <= samples * _SAMPLE_BYTES:
-                        digest.update(_read(file, tensor, 0, tensor.nbytes))
-                        continue
-                    for sample in range(samples):
-                        start = (tensor.nbytes - _SAMPLE_BYTES) * sample // (samples - 1)
-                        digest.update(_read(file, tensor, start, _SAMPLE_BYTES))
+                for tensor, start, nbytes in spans:  # so that the disk works on many at once
+                    os.posix_fadvise(file.fileno(), tensor.offset + start, nbytes, os.POSIX_FADV_WILLNEED)
+                for span in spans:
+                    digest.update(_read(file, *span))
         return digest.hexdigest()
 
     def _one(self, key: str, default: Any, wanted: str, types: tuple[type, ...]) -> Any:
@@ -155,9 +155,17 @@ def read_tensor_bytes(tensor: TensorInfo) -> bytes:
         return _read(file, tensor, 0, tensor.nbytes)
 
 
+def _spans(tensor: TensorInfo, samples: int | None) -> list[tuple[int, int]]:
+    """The start and the length of evenly spread samples, or of all of the tensor."""
+    if samples is None or tensor.nbytes <= samples * _SAMPLE_BYTES:
+        return [(0, tensor.nbytes)] if tensor.nbytes else []
+    last = tensor.nbytes - _SAMPLE_BYTES
+    return [(last * sample // (samples - 1), _SAMPLE_BYTES) for sample in range(samples)]
+
+
 def _read_part(path: Path, header_only: bool) -> Header:
     with _open(path) as file:
-        header = read_header(file, path)
+        header = _parse_once(file, path)
         file_bytes = os.fstat(file.fileno()).st_size
     cut = [tensor for tensor in header.tensors if tensor.offset + tensor.nbytes > file_bytes]
     if cut and not header_only:
@@ -165,6 +173,18 @@ def _read_part(path: Path, header_only: bool) -> Header:
             f"{path} is cut short: it has {file_bytes:,} of {max(t.offset + t.nbytes for t in cut):,} bytes, "
             f"so the tensor {cut[0].name} is incomplete. Finish or repeat the download."
         )
+    return header
+
+
+def _parse_once(file: BinaryIO, path: Path) -> Header:
+    """An engine opens its model several times, and a vocabulary is far quicker to hash than to parse."""
+    known = _last_slow_header.get(path)
+    if known and hashlib.sha256(os.pread(file.fileno(), known.nbytes, 0)).digest() == known.digest:
+        return known
+    header = read_header(file, path)
+    if header.nbytes >= _SLOW_HEADER_BYTES:
+        _last_slow_header.clear()
+        _last_slow_header[path] = header
     return header
 
 
