@@ -9,9 +9,14 @@
 
 namespace haloq {
 
-using Operation = std::variant<Copy, Zero, Gather, Pack, Scale, Add, RmsNorm, LayerNorm, Rotate, Swiglu, Gelu,
-                               Matmul, Route, Experts, AddRows, StoreKeys, Attention, Pool, Select,
-                               SparseAttention, StreamWeights, ReadStreams, WriteStreams, EngramGate>;
+template <class, class... Operations>
+using OneOfTheRest = std::variant<Operations...>;
+#define HALOQ_LIST(Op, name) , Op
+using Operation = OneOfTheRest<void HALOQ_OPERATIONS(HALOQ_LIST)>;
+
+// Inside a function that has `operation`, HALOQ_OPERATIONS(HALOQ_CALL) calls name(op, context).
+#define HALOQ_CALL(Op, name) \
+  if (const Op* op = std::get_if<Op>(&operation)) return name(*op, context);
 
 // Throws std::invalid_argument if the operands' types or shapes do not fit together.
 void check(const Operation& operation);

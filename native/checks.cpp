@@ -35,45 +35,45 @@ void check_cache(const Pages& cache, i64 rows, i64 head_width) {
   REQUIRE(head_width > 0 && head_width % 16 == 0 && cache.width > 0 && cache.width % (2 * head_width) == 0);
 }
 
-void check_one(const Copy&) {}
+void check_copy(const Copy&) {}
 
-void check_one(const Zero& op) { REQUIRE(bool(op.out)); }
+void check_zero(const Zero& op) { REQUIRE(bool(op.out)); }
 
-void check_one(const Gather& op) {
+void check_gather(const Gather& op) {
   REQUIRE(op.table.type >= Type::F32 && floats(op.out, op.out.rows, op.table.width));
   REQUIRE(op.ids ? ints(op.ids, op.out.rows, 1) : op.table.rows == op.out.rows);
 }
 
-void check_one(const Pack& op) { REQUIRE(is_entry(op.out.type) && floats(op.x, op.out.rows, op.out.width)); }
+void check_pack(const Pack& op) { REQUIRE(is_entry(op.out.type) && floats(op.x, op.out.rows, op.out.width)); }
 
-void check_one(const Scale& op) { REQUIRE(floats(op.x)); }
+void check_scale(const Scale& op) { REQUIRE(floats(op.x)); }
 
-void check_one(const Add& op) { REQUIRE(floats(op.x) && (alike(op.y, op.x) || floats(op.y, 1, op.x.width))); }
+void check_add(const Add& op) { REQUIRE(floats(op.x) && (alike(op.y, op.x) || floats(op.y, 1, op.x.width))); }
 
-void check_one(const RmsNorm& op) {
+void check_rms_norm(const RmsNorm& op) {
   REQUIRE(alike(op.out, op.x) && (!op.weight || floats(op.weight, 1, op.x.width)));
 }
 
-void check_one(const LayerNorm& op) {
+void check_layer_norm(const LayerNorm& op) {
   REQUIRE(alike(op.out, op.x) && floats(op.weight, 1, op.x.width) && alike(op.bias, op.weight));
 }
 
-void check_one(const Rotate& op) {
+void check_rotate(const Rotate& op) {
   REQUIRE(floats(op.x) && floats(op.angles, op.x.rows, op.angles.width) && op.angles.width % 2 == 0);
   REQUIRE(op.head_width > 0 && op.x.width % op.head_width == 0);
   REQUIRE(op.first >= 0 && op.first + op.angles.width <= op.head_width);
 }
 
-void check_one(const Swiglu& op) { REQUIRE(alike(op.out, op.gate) && alike(op.up, op.gate)); }
+void check_swiglu(const Swiglu& op) { REQUIRE(alike(op.out, op.gate) && alike(op.up, op.gate)); }
 
-void check_one(const Gelu& op) { REQUIRE(floats(op.x)); }
+void check_gelu(const Gelu& op) { REQUIRE(floats(op.x)); }
 
-void check_one(const Matmul& op) {
+void check_matmul(const Matmul& op) {
   REQUIRE(is_weight(op.weight.type, op.weight.width));
   REQUIRE(floats(op.x, op.out.rows, op.weight.width) && floats(op.out, op.x.rows, op.weight.rows));
 }
 
-void check_one(const Route& op) {
+void check_route(const Route& op) {
   const i64 rows = op.logits.rows, used = op.ids.width;
   REQUIRE(floats(op.logits) && ints(op.ids, rows, used) && floats(op.weights, rows, used));
   REQUIRE(used > 0 && used <= op.logits.width);
@@ -81,7 +81,7 @@ void check_one(const Route& op) {
   REQUIRE(!op.bias_rows || (op.biases && ints(op.bias_rows, rows, 1)));
 }
 
-void check_one(const Experts& op) {
+void check_experts(const Experts& op) {
   i64 pairs = 0;
   for (i64 group = 0; group < op.group_count; ++group) {
     REQUIRE(op.groups[group].pairs > 0);
@@ -93,29 +93,29 @@ void check_one(const Experts& op) {
   REQUIRE(is_weight(op.down_type, op.hidden_width));
 }
 
-void check_one(const AddRows& op) {
+void check_add_rows(const AddRows& op) {
   REQUIRE(floats(op.sum) && floats(op.parts, op.parts.rows, op.sum.width) &&
           ints(op.moves, op.moves.rows, 2));
 }
 
-void check_one(const StoreKeys& op) {
+void check_store_keys(const StoreKeys& op) {
   check_cache(op.cache, op.keys.rows, op.head_width);
   REQUIRE(alike(op.values, op.keys) && 2 * op.keys.width == op.cache.width);
   REQUIRE(ints(op.positions, op.keys.rows, 1));
 }
 
-void check_one(const Attention& op) {
+void check_attention(const Attention& op) {
   check_cache(op.cache, op.out.rows, op.head_width);
   REQUIRE(alike(op.out, op.queries) && op.out.width > 0 && 2 * op.out.width % op.cache.width == 0);
   REQUIRE(ints(op.visible, op.out.rows, 1));
 }
 
-void check_one(const Pool& op) {
+void check_pool(const Pool& op) {
   REQUIRE(floats(op.out) && alike(op.gates, op.values) && ints(op.groups, op.out.rows, 2) && op.ratio > 0);
   REQUIRE(op.values.width == op.out.width || op.values.width == 2 * op.out.width);
 }
 
-void check_one(const Select& op) {
+void check_select(const Select& op) {
   const i64 rows = op.selected.rows, heads = op.head_weights.width;
   check_pages(op.keys, rows);
   REQUIRE(op.keys.type == Type::F32 || op.keys.type == Type::E2M1_32);
@@ -125,7 +125,7 @@ void check_one(const Select& op) {
   REQUIRE(ints(op.blocks, rows, op.blocks.width) && op.blocks.width > 0 && op.block_entries > 0);
 }
 
-void check_one(const SparseAttention& op) {
+void check_sparse_attention(const SparseAttention& op) {
   const i64 rows = op.out.rows, width = op.window.width;
   REQUIRE(is_entry(op.window.type) && width > 0 && width % 64 == 0 && ints(op.ranges, rows, 2));
   REQUIRE(floats(op.sinks, 1, op.sinks.width) && floats(op.out, rows, op.sinks.width * width));
@@ -137,22 +137,22 @@ void check_one(const SparseAttention& op) {
                       : ints(op.visible, rows, 1));
 }
 
-void check_one(const StreamWeights& op) {
+void check_stream_weights(const StreamWeights& op) {
   REQUIRE(floats(op.z) && (op.z.width == kStreamWeights || op.z.width == kStreams) && op.rounds > 0);
   REQUIRE(floats(op.base, 1, op.z.width) && floats(op.scale, 1, op.z.width == kStreams ? 1 : 3));
 }
 
-void check_one(const ReadStreams& op) {
+void check_read_streams(const ReadStreams& op) {
   REQUIRE(floats(op.out) && floats(op.streams, op.out.rows, kStreams * op.out.width));
   REQUIRE(floats(op.read, op.out.rows, kStreams));
 }
 
-void check_one(const WriteStreams& op) {
+void check_write_streams(const WriteStreams& op) {
   REQUIRE(floats(op.y) && floats(op.streams, op.y.rows, kStreams * op.y.width));
   REQUIRE(floats(op.weights, op.y.rows, kStreamWeights));
 }
 
-void check_one(const EngramGate& op) {
+void check_engram_gate(const EngramGate& op) {
   const i64 width = op.key_norm.width;
   REQUIRE(floats(op.key_norm, kStreams, width) && alike(op.query_norm, op.key_norm));
   REQUIRE(floats(op.streams, op.memory.rows, kStreams * width));
@@ -162,7 +162,9 @@ void check_one(const EngramGate& op) {
 }  // namespace
 
 void check(const Operation& operation) {
-  std::visit([](const auto& op) { check_one(op); }, operation);
+#define CHECK(Op, name) \
+  if (const Op* op = std::get_if<Op>(&operation)) return check_##name(*op);
+  HALOQ_OPERATIONS(CHECK)
 }
 
 }  // namespace haloq

@@ -283,4 +283,32 @@ struct EngramGate {
   float epsilon;
 };
 
+// Each operation has one name everywhere: its Python method, its rules in checks.cpp, and its kernel in
+// cpu/kernels and hip/kernels. Where the GPU needs several kernels, their names begin with it.
+#define HALOQ_OPERATIONS(X)            \
+  X(Copy, copy)                        \
+  X(Zero, zero)                        \
+  X(Gather, gather)                    \
+  X(Pack, pack)                        \
+  X(Scale, scale)                      \
+  X(Add, add)                          \
+  X(RmsNorm, rms_norm)                 \
+  X(LayerNorm, layer_norm)             \
+  X(Rotate, rotate)                    \
+  X(Swiglu, swiglu)                    \
+  X(Gelu, gelu)                        \
+  X(Matmul, matmul)                    \
+  X(Route, route)                      \
+  X(Experts, experts)                  \
+  X(AddRows, add_rows)                 \
+  X(StoreKeys, store_keys)             \
+  X(Attention, attention)              \
+  X(Pool, pool)                        \
+  X(Select, select)                    \
+  X(SparseAttention, sparse_attention) \
+  X(StreamWeights, stream_weights)     \
+  X(ReadStreams, read_streams)         \
+  X(WriteStreams, write_streams)       \
+  X(EngramGate, engram_gate)
+
 }  // namespace haloq

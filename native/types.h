@@ -36,6 +36,8 @@ enum class Type : i32 {
               // 64
 };
 
+#define HALOQ_WEIGHT_TYPES(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q2_K) X(Q4_K) X(Q6_K) X(IQ2_XXS)
+
 constexpr int kBf16Tail = 64;
 
 constexpr bool is_float(Type type) { return type >= Type::F32 && type <= Type::BF16; }

@@ -91,11 +91,9 @@ struct Kernel {
   i32 threads;
 };
 
-#define HALOQ_WEIGHT_TYPES(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q2_K) X(Q4_K) X(Q6_K) X(IQ2_XXS)
-
 namespace kernel {
 #define DECLARE(name, Arguments, threads) constexpr Kernel<Arguments> name{#name, threads};
-DECLARE(copy_spans, Spans, 256)
+DECLARE(copy, Spans, 256)
 DECLARE(zero, Zero, 256)
 DECLARE(gather, Gather, 256)
 DECLARE(pack, Pack, 32)
@@ -112,20 +110,20 @@ DECLARE(stream_weights, StreamWeights, 32)
 DECLARE(read_streams, ReadStreams, 256)
 DECLARE(write_streams, WriteStreams, 256)
 DECLARE(engram_gate, EngramGate, 256)
-DECLARE(stage_inputs, Stage, 256)
-DECLARE(stage_hidden, Stage, 256)
-DECLARE(exact_product, Product, kExact.threads)
+DECLARE(matmul_stage, Stage, 256)
+DECLARE(experts_stage_hidden, Stage, 256)
+DECLARE(matmul_exact, Product, kExact.threads)
 #define DECLARE_PRODUCTS(type) \
-  DECLARE(wide_##type, Product, kWide.threads) DECLARE(narrow_##type, Product, kNarrow.threads)
+  DECLARE(matmul_wide_##type, Product, kWide.threads) DECLARE(matmul_narrow_##type, Product, kNarrow.threads)
 HALOQ_WEIGHT_TYPES(DECLARE_PRODUCTS)
 DECLARE(store_keys, StoreKeys, 256)
 DECLARE(attention, Attention, 32)
-DECLARE(exact_attention, Attention, 32)
+DECLARE(attention_exact, Attention, 32)
 DECLARE(sparse_attention, SparseAttention, 512)
-DECLARE(exact_sparse_attention, SparseAttention, 32)
-DECLARE(stage_queries, Scores, 256)
-DECLARE(score_keys, Scores, 2 * kScoredKeys)
-DECLARE(exact_score_keys, Scores, kScoredKeys)
+DECLARE(sparse_attention_exact, SparseAttention, 32)
+DECLARE(select_stage, Scores, 256)
+DECLARE(select_score, Scores, 2 * kScoredKeys)
+DECLARE(select_score_exact, Scores, kScoredKeys)
 DECLARE(select_best, Scores, 256)
 DECLARE(route, Route, 256)
 #undef DECLARE_PRODUCTS

@@ -16,12 +16,11 @@ struct Context {
   i64 workspace_bytes;
 };
 
-void launch(const Context& context, const Operation& operation);
+void launch(const Operation& operation, const Context& context);
 
-// Those that work in tiles.
-void launch_tiles(const Context& context, const Matmul& op);
-void launch_tiles(const Context& context, const Experts& op);
-void launch_tiles(const Context& context, const Select& op);
+// In products.cpp.
+void matmul(const Matmul& op, const Context& context);
+void experts(const Experts& op, const Context& context);
 
 constexpr i64 tiles(i64 count, i64 size) { return (count + size - 1) / size; }
 

@@ -33,7 +33,7 @@ class HipBackend final : public Backend {
     ring_.download(static_cast<u8*>(to), from, bytes);
   }
 
-  void launch(const Operation& operation) override { hip::launch(context_, operation); }
+  void launch(const Operation& operation) override { hip::launch(operation, context_); }
 
   i64 fence() override { return device_->fence(); }
   bool reached(i64 fence) override { return device_->reached(fence); }

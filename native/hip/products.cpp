@@ -31,7 +31,7 @@ i64 most_rows(bool fast, i64 multiplies_per_row) {
 
 const Kernel<Product>& fast_kernel(Type type, bool wide) {
 #define CHOOSE(name) \
-  if (type == Type::name) return wide ? kernel::wide_##name : kernel::narrow_##name;
+  if (type == Type::name) return wide ? kernel::matmul_wide_##name : kernel::matmul_narrow_##name;
   HALOQ_WEIGHT_TYPES(CHOOSE)
 #undef CHOOSE
   throw std::invalid_argument("not a type of weights");
@@ -52,7 +52,7 @@ void launch_groups(Device& device, const Kernel<Product>& kernel, ProductShape s
 // Takes up to kGroupsPerLaunch groups.
 void multiply(Device& device, const Product& product, std::span<const Group> groups) {
   if (product.x.type == Type::F32) {
-    return launch_groups(device, kernel::exact_product, kExact, product, groups,
+    return launch_groups(device, kernel::matmul_exact, kExact, product, groups,
                          [](const Group&) { return true; });
   }
   i64 workgroups = 0;
@@ -112,7 +112,7 @@ class PairRuns {
 
 }  // namespace
 
-void launch_tiles(const Context& context, const Matmul& op) {
+void matmul(const Matmul& op, const Context& context) {
   const bool fast = is_fast(context, op.weight.width);
   View staged = staged_columns(fast, op.x.width), scales = columns_of(Type::F32, 1);
   const i64 step =
@@ -121,14 +121,14 @@ void launch_tiles(const Context& context, const Matmul& op) {
     const i64 rows = std::min(step, op.x.rows - first);
     const View x = rows_of(op.x, first, rows);
     if (fast)
-      context.device.launch(kernel::stage_inputs, {rows}, Stage{staged, scales.row(0), x, {}, {}, {}, 0});
+      context.device.launch(kernel::matmul_stage, {rows}, Stage{staged, scales.row(0), x, {}, {}, {}, 0});
     const Group group{op.weight.data, 0, i32(rows)};
     multiply(context.device, {rows_of(op.out, first, rows), fast ? staged : x, scales.row(0), op.weight, {}},
              {&group, 1});
   }
 }
 
-void launch_tiles(const Context& context, const Experts& op) {
+void experts(const Experts& op, const Context& context) {
   Device& device = context.device;
   const i64 width = op.x.width, hidden_width = op.hidden_width;
   View x = staged_columns(is_fast(context, width), width);
@@ -140,12 +140,13 @@ void launch_tiles(const Context& context, const Experts& op) {
   PairRuns runs(op);
   for (i64 first = 0, rows; (rows = runs.take(room)) > 0; first += rows) {
     const View pairs = rows_of(op.pairs, first, rows), out = rows_of(op.out, first, rows);
-    device.launch(kernel::stage_inputs, {rows}, Stage{x, scales, op.x, pairs, op.weights, {}, 0});
+    device.launch(kernel::matmul_stage, {rows}, Stage{x, scales, op.x, pairs, op.weights, {}, 0});
     multiply(device, {gate, x, scales, matrix(op.gate_type, hidden_width, width), {}},
              runs.groups(&ExpertGroup::gate));
     multiply(device, {up, x, scales, matrix(op.up_type, hidden_width, width), {}},
              runs.groups(&ExpertGroup::up));
-    device.launch(kernel::stage_hidden, {rows}, Stage{hidden, scales, gate, pairs, op.weights, up, op.limit});
+    device.launch(kernel::experts_stage_hidden, {rows},
+                  Stage{hidden, scales, gate, pairs, op.weights, up, op.limit});
     multiply(device, {out, hidden, scales, matrix(op.down_type, width, hidden_width), {}},
              runs.groups(&ExpertGroup::down));
   }

@@ -125,7 +125,7 @@ void attend(const Attention& op, i64 first_row, i64 rows, i64 head, Scratch scra
 
 }  // namespace
 
-void run(const StoreKeys& op, const Context& context) {
+void store_keys(const StoreKeys& op, const Context& context) {
   // Head by head: neighbouring positions share the keys' cache lines.
   const i64 rows = op.keys.rows;
   context.for_rows(op.keys.width / op.head_width, 8 * rows * op.head_width, [&](i64 head) {
@@ -135,7 +135,7 @@ void run(const StoreKeys& op, const Context& context) {
   });
 }
 
-void run(const Attention& op, const Context& context) {
+void attention(const Attention& op, const Context& context) {
   const i64 heads = op.cache.width / 2 / op.head_width, group = op.out.width / op.head_width / heads;
   const i64 rows_of_sequence = ceil_div(op.out.rows, greater<i64>(op.cache.table.rows, 1));
   const i64 step = greater<i64>(1, lesser(kTaskQueries / group, rows_of_sequence));

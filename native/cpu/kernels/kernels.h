@@ -1,4 +1,4 @@
-// One function for each operation, by the file that has it.
+// One function for each operation. Its file has the same name as in hip/kernels.
 #pragma once
 
 #include "cpu/context.h"
@@ -6,49 +6,8 @@
 
 namespace haloq::cpu::HALOQ_ISA {
 
-// rows.cpp
-void run(const Copy& op, const Context& context);
-void run(const Zero& op, const Context& context);
-void run(const Scale& op, const Context& context);
-void run(const Add& op, const Context& context);
-void run(const AddRows& op, const Context& context);
-void run(const RmsNorm& op, const Context& context);
-void run(const Rotate& op, const Context& context);
-void run(const Swiglu& op, const Context& context);
-void run(const Pool& op, const Context& context);
-double softmax(float* probabilities, const float* logits, i64 count, float temperature);
-
-// packing.cpp
-void run(const Gather& op, const Context& context);
-void run(const Pack& op, const Context& context);
-// A row of a float or packed type.
-void decode_row(float* out, const u8* row, Type type, i64 width);
-
-// products.cpp
-void run(const Matmul& op, const Context& context);
-void run(const Experts& op, const Context& context);
-
-// route.cpp
-void run(const Route& op, const Context& context);
-
-// attention.cpp
-void run(const StoreKeys& op, const Context& context);
-void run(const Attention& op, const Context& context);
-
-// select.cpp
-void run(const Select& op, const Context& context);
-
-// sparse_attention.cpp
-void run(const SparseAttention& op, const Context& context);
-
-// streams.cpp
-void run(const StreamWeights& op, const Context& context);
-void run(const ReadStreams& op, const Context& context);
-void run(const WriteStreams& op, const Context& context);
-void run(const EngramGate& op, const Context& context);
-
-// vision.cpp
-void run(const LayerNorm& op, const Context& context);
-void run(const Gelu& op, const Context& context);
+#define DECLARE(Op, name) void name(const Op& op, const Context& context);
+HALOQ_OPERATIONS(DECLARE)
+#undef DECLARE
 
 }  // namespace haloq::cpu::HALOQ_ISA

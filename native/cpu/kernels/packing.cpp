@@ -1,6 +1,4 @@
-// Rows of sequence state, to and from their packed types.
-#include "cpu/kernels/kernels.h"
-#include "cpu/kernels/panels.h"
+#include "cpu/kernels/packing.h"
 
 namespace haloq::cpu::HALOQ_ISA {
 namespace {
@@ -114,6 +112,8 @@ void decode_shorts(float* out, const u8* row, Type type, i64 width) {
   });
 }
 
+}  // namespace
+
 void pack_row(u8* out, const float* x, Type type, i64 width) {
   if (type == Type::F32) return void(std::memcpy(out, x, width * sizeof(float)));
   if (type == Type::BF16) return pack_bf16(out, x, width);
@@ -124,8 +124,6 @@ void pack_row(u8* out, const float* x, Type type, i64 width) {
   pack_e4m3(out + 2 * kBf16Tail, x, width - kBf16Tail, 64);
 }
 
-}  // namespace
-
 void decode_row(float* out, const u8* row, Type type, i64 width) {
   if (type == Type::F32) return void(std::memcpy(out, row, width * sizeof(float)));
   if (is_float(type)) return decode_shorts(out, row, type, width);
@@ -133,35 +131,6 @@ void decode_row(float* out, const u8* row, Type type, i64 width) {
   if (type != Type::E4M3_TAIL) return decode_e2m1(out, row, type, width);
   decode_shorts(out + width - kBf16Tail, row, Type::BF16, kBf16Tail);
   decode_e4m3(out, row + 2 * kBf16Tail, width - kBf16Tail, 64);
-}
-
-void run(const Pack& op, const Context& context) {
-  context.for_rows(op.x.rows, 4 * op.x.width,
-                   [&](i64 row) { pack_row(op.out.row<u8>(row), op.x.row(row), op.out.type, op.x.width); });
-}
-
-void run(const Gather& op, const Context& context) {
-  const i64 width = op.out.width;
-  const auto source = [&](i64 row) { return op.table.row<u8>(op.ids ? *op.ids.row<i32>(row) : row); };
-  if (!is_quantised(op.table.type)) {
-    return context.for_rows(op.out.rows, width,
-                            [&](i64 row) { decode_row(op.out.row(row), source(row), op.table.type, width); });
-  }
-  // Weights have one unpacker, which fills panels.
-  constexpr i64 kColumns = 256;
-  context.for_tasks(ceil_div(op.out.rows, kPanelRows), [&](i64 task, Scratch scratch) {
-    const i64 first = task * kPanelRows, count = lesser<i64>(kPanelRows, op.out.rows - first);
-    const PanelRows rows(count, [&](i64 i) { return source(first + i); });
-    float* panel = scratch.take<float>(kColumns * kPanelRows);
-    ReadAhead nothing;
-    for (i64 column = 0; column < width; column += kColumns) {
-      const i64 columns = lesser(kColumns, width - column);
-      unpack_floats(panel, rows, op.table.type, column, columns, nothing);
-      for (i64 row = 0; row < count; ++row) {
-        for (i64 i = 0; i < columns; ++i) op.out.row(first + row)[column + i] = panel[i * kPanelRows + row];
-      }
-    }
-  });
 }
 
 }  // namespace haloq::cpu::HALOQ_ISA

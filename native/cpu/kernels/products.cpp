@@ -140,7 +140,7 @@ void run_pairs(const Experts& op, i64 first, i64 count, const ExpertGroup*& grou
 
 }  // namespace
 
-void run(const Matmul& op, const Context& context) {
+void matmul(const Matmul& op, const Context& context) {
   const i64 width = op.x.width, step = context.shared().room_for(block_bytes(width) + sizeof(Product));
   for (i64 first = 0; first < op.x.rows; first += step) {
     const i64 rows = lesser(step, op.x.rows - first);
@@ -158,7 +158,7 @@ void run(const Matmul& op, const Context& context) {
   }
 }
 
-void run(const Experts& op, const Context& context) {
+void experts(const Experts& op, const Context& context) {
   if (op.group_count == 0) return;
   const i64 step = context.shared().room_for(2 * op.hidden_width * sizeof(float) + block_bytes(op.x.width) +
                                              block_bytes(op.hidden_width) + 3 * sizeof(Product));

@@ -33,7 +33,7 @@ void choose(i32* ids, i64 used, float* ranks, i64 experts) {
 
 }  // namespace
 
-void run(const Route& op, const Context& context) {
+void route(const Route& op, const Context& context) {
   constexpr i64 kTaskRows = 16;
   const i64 experts = op.logits.width, used = op.ids.width;
   context.for_tasks(ceil_div(op.logits.rows, kTaskRows), [&](i64 task, Scratch scratch) {

@@ -1,6 +1,4 @@
 // Light operations that go through each row once or twice.
-#include <cmath>
-
 #include "cpu/kernels/kernels.h"
 
 namespace haloq::cpu::HALOQ_ISA {
@@ -11,18 +9,7 @@ static INLINE void add_row(float* x, const float* y, float factor, i64 width) {
   });
 }
 
-void run(const Copy& op, const Context& context) {
-  if (op.count == 0) return;
-  context.for_rows(op.count, op.spans[0].bytes / 16,
-                   [&](i64 i) { std::memcpy(op.spans[i].to, op.spans[i].from, op.spans[i].bytes); });
-}
-
-void run(const Zero& op, const Context& context) {
-  const i64 bytes = row_bytes(op.out.type, op.out.width);
-  context.for_rows(op.out.rows, bytes / 16, [&](i64 row) { std::memset(op.out.row<u8>(row), 0, bytes); });
-}
-
-void run(const Scale& op, const Context& context) {
+void scale(const Scale& op, const Context& context) {
   context.for_rows(op.x.rows, op.x.width, [&](i64 row) {
     float* x = op.x.row(row);
     for_vectors(op.x.width,
@@ -30,13 +17,13 @@ void run(const Scale& op, const Context& context) {
   });
 }
 
-void run(const Add& op, const Context& context) {
+void add(const Add& op, const Context& context) {
   context.for_rows(op.x.rows, op.x.width, [&](i64 row) {
     add_row(op.x.row(row), op.y.row(op.y.rows == 1 ? 0 : row), op.factor, op.x.width);
   });
 }
 
-void run(const AddRows& op, const Context& context) {
+void add_rows(const AddRows& op, const Context& context) {
   const auto target = [&](i64 move) { return op.moves.row<i32>(move)[0]; };
   context.for_rows(op.moves.rows, op.sum.width, [&](i64 first) {
     if (first > 0 && target(first - 1) == target(first)) return;
@@ -46,7 +33,7 @@ void run(const AddRows& op, const Context& context) {
   });
 }
 
-void run(const RmsNorm& op, const Context& context) {
+void rms_norm(const RmsNorm& op, const Context& context) {
   context.for_rows(op.x.rows, op.x.width, [&](i64 row) {
     const float *x = op.x.row(row), *weight = op.weight ? op.weight.row(0) : nullptr;
     float* out = op.out.row(row);
@@ -58,7 +45,24 @@ void run(const RmsNorm& op, const Context& context) {
   });
 }
 
-void run(const Rotate& op, const Context& context) {
+void layer_norm(const LayerNorm& op, const Context& context) {
+  const i64 width = op.x.width;
+  context.for_rows(op.x.rows, 2 * width, [&](i64 row) {
+    const float *x = op.x.row(row), *weight = op.weight.row(0), *bias = op.bias.row(0);
+    float* out = op.out.row(row);
+    Sum sum;
+    for_vectors(width, [&](i64 i, int count) { sum.part_for(i) += load_some(x + i, count); });
+    const float mean = sum.total() / width;
+    for_vectors(width, [&](i64 i, int count) { store_some(out + i, load_some(x + i, count) - mean, count); });
+    const float factor = inverse_rms(out, width, op.epsilon);
+    for_vectors(width, [&](i64 i, int count) {
+      const Floats normed = load_some(out + i, count) * factor;
+      store_some(out + i, fma(normed, load_some(weight + i, count), load_some(bias + i, count)), count);
+    });
+  });
+}
+
+void rotate(const Rotate& op, const Context& context) {
   typedef u64 Pairs __attribute__((vector_size(4 * kLanes)));
   const auto swapped = [](Floats value) { return Floats(Pairs(value) << 32 | Pairs(value) >> 32); };
   const Ints is_first = (lane_numbers() & 1) == 0;
@@ -77,7 +81,7 @@ void run(const Rotate& op, const Context& context) {
   });
 }
 
-void run(const Swiglu& op, const Context& context) {
+void swiglu(const Swiglu& op, const Context& context) {
   context.for_rows(op.out.rows, 4 * op.out.width, [&](i64 row) {
     const float *gate = op.gate.row(row), *up = op.up.row(row);
     float* out = op.out.row(row);
@@ -87,7 +91,33 @@ void run(const Swiglu& op, const Context& context) {
   });
 }
 
-void run(const Pool& op, const Context& context) {
+// (1 + erf(x / sqrt(2))) / 2 within 2e-7, by formula 7.1.26 of Abramowitz and Stegun.
+static INLINE Floats normal_distribution(Floats x) {
+  const Floats t = 1.0f / fma(greater(x, -x), splat(0.3275911f * 0.70710678f), splat(1.0f));
+  constexpr float kCoefficients[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  Floats series = splat(1.061405429f);
+  UNROLL for (float coefficient : kCoefficients) series = fma(series, t, splat(coefficient));
+  const Floats tail = 0.5f * series * t * exp(-0.5f * x * x);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+static INLINE Floats approximate_normal_distribution(Floats x) {
+  return sigmoid(1.59576912f * x * fma(x * x, splat(0.044715f), splat(1.0f)));
+}
+
+void gelu(const Gelu& op, const Context& context) {
+  context.for_rows(op.x.rows, 4 * op.x.width, [&](i64 row) {
+    float* x = op.x.row(row);
+    for_vectors(op.x.width, [&](i64 i, int count) {
+      const Floats value = load_some(x + i, count);
+      const Floats share =
+          op.approximate ? approximate_normal_distribution(value) : normal_distribution(value);
+      store_some(x + i, value * share, count);
+    });
+  });
+}
+
+void pool(const Pool& op, const Context& context) {
   const i64 width = op.out.width;
   const bool overlapping = op.values.width != width;
   context.for_rows(op.out.rows, 4 * op.ratio * op.values.width, [&](i64 row) {
@@ -108,22 +138,6 @@ void run(const Pool& op, const Context& context) {
       store_some(op.out.row(row) + i, sum / weights, count);
     });
   });
-}
-
-double softmax(float* probabilities, const float* logits, i64 count, float temperature) {
-  const float peak = largest(logits, count);
-  Sum sum;
-  for_vectors(count, [&](i64 i, int lanes) {
-    const Floats weight = exp((load_some(logits + i, lanes) - peak) / temperature);
-    store_some(probabilities + i, weight, lanes);
-    sum.part_for(i) += lane_numbers() < lanes ? weight : Floats{};
-  });
-  const float total = sum.total();
-  for_vectors(count, [&](i64 i, int lanes) {
-    store_some(probabilities + i, load_some(probabilities + i, lanes) / total, lanes);
-  });
-  // Rounded to f32, so that the last bit of the C library's logarithm does not show.
-  return static_cast<double>(peak) / temperature + static_cast<float>(std::log(static_cast<double>(total)));
 }
 
 }  // namespace haloq::cpu::HALOQ_ISA

@@ -187,7 +187,7 @@ void select_rows(const Select& op, i64 first_row, i64 rows, Scratch scratch) {
 
 }  // namespace
 
-void run(const Select& op, const Context& context) {
+void select(const Select& op, const Context& context) {
   const i64 rows = op.selected.rows;
   // Restricted rows each have their own keys. Half of a thread's scratch is left for the panel.
   const i64 most =

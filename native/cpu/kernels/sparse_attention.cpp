@@ -1,6 +1,7 @@
 // All heads of a token attend to the same short list of entries, so the heads go in the lanes and each entry
 // is decoded once. The list is taken in tiles, with a running softmax.
 #include "cpu/kernels/kernels.h"
+#include "cpu/kernels/packing.h"
 #include "cpu/kernels/pages.h"
 #include "cpu/kernels/tiles.h"
 
@@ -97,7 +98,7 @@ class Token {
 
 }  // namespace
 
-void run(const SparseAttention& op, const Context& context) {
+void sparse_attention(const SparseAttention& op, const Context& context) {
   context.for_tasks(op.out.rows, [&](i64 row, Scratch scratch) {
     Token token(op, row, scratch);
     const i32* range = op.ranges.row<i32>(row);

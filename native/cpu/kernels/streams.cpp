@@ -31,7 +31,7 @@ void sinkhorn(Floats* mix, i64 rounds, float epsilon) {
 }  // namespace
 
 // Each lane takes one token.
-void run(const StreamWeights& op, const Context& context) {
+void stream_weights(const StreamWeights& op, const Context& context) {
   context.for_rows(ceil_div(op.z.rows, kLanes), 4096, [&](i64 task) {
     const i64 first = task * kLanes, count = lesser<i64>(kLanes, op.z.rows - first);
     Floats z[kStreamWeights] = {};
@@ -50,7 +50,7 @@ void run(const StreamWeights& op, const Context& context) {
   });
 }
 
-void run(const ReadStreams& op, const Context& context) {
+void read_streams(const ReadStreams& op, const Context& context) {
   const i64 width = op.out.width;
   context.for_rows(op.out.rows, op.streams.width, [&](i64 row) {
     const float *streams = op.streams.row(row), *read = op.read.row(row);
@@ -63,7 +63,7 @@ void run(const ReadStreams& op, const Context& context) {
   });
 }
 
-void run(const WriteStreams& op, const Context& context) {
+void write_streams(const WriteStreams& op, const Context& context) {
   const i64 width = op.y.width;
   context.for_rows(op.y.rows, op.streams.width, [&](i64 row) {
     float* streams = op.streams.row(row);
@@ -81,7 +81,7 @@ void run(const WriteStreams& op, const Context& context) {
   });
 }
 
-void run(const EngramGate& op, const Context& context) {
+void engram_gate(const EngramGate& op, const Context& context) {
   const i64 width = op.key_norm.width;
   context.for_rows(op.streams.rows, op.streams.width, [&](i64 row) {
     const float* value = op.memory.row(row) + kStreams * width;

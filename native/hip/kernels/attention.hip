@@ -71,7 +71,7 @@ KERNEL(attention) {
 }
 
 // Grid: rows, heads.
-KERNEL(exact_attention) {
+KERNEL(attention_exact) {
   const u32 head_width = op.head_width, key_head = grid_y() / heads_for_each_key(op);
   const i32 sequence = *op.cache.owners.row<i32>(grid_x());
   ExactMean mean(op.queries.row(grid_x()) + grid_y() * head_width, head_width, op.scale, -kInfinity);

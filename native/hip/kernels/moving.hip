@@ -77,7 +77,7 @@ DEVICE void pack_run(Type type, u8* out, const float* x, u32 width, u32 run) {
 
 }  // namespace
 
-KERNEL(copy_spans) {
+KERNEL(copy) {
   const Span span = op.spans[grid_x()];
   for_bytes(
       span.bytes, [&](i64 i) { store(span.to + i, load<u32x4>(span.from + i)); },

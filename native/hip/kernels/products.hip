@@ -135,9 +135,9 @@ DEVICE void product(const Product& op) {
 
 }  // namespace
 
-#define DEFINE_PRODUCTS(type)                             \
-  KERNEL(wide_##type) { product<Type::type, kWide>(op); } \
-  KERNEL(narrow_##type) { product<Type::type, kNarrow>(op); }
+#define DEFINE_PRODUCTS(type)                                    \
+  KERNEL(matmul_wide_##type) { product<Type::type, kWide>(op); } \
+  KERNEL(matmul_narrow_##type) { product<Type::type, kNarrow>(op); }
 HALOQ_WEIGHT_TYPES(DEFINE_PRODUCTS)
 
 }  // namespace haloq::hip

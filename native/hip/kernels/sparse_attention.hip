@@ -107,7 +107,7 @@ KERNEL(sparse_attention) {
 }
 
 // Grid: rows, heads.
-KERNEL(exact_sparse_attention) {
+KERNEL(sparse_attention_exact) {
   const Attended attended(op, grid_x());
   const u32 width = op.window.width;
   ExactMean mean(op.queries.row(grid_x()) + grid_y() * width, width, 1 / sqrt(width),

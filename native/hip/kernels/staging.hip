@@ -28,12 +28,12 @@ DEVICE void stage(const Stage& op, Value value) {
 
 }  // namespace
 
-KERNEL(stage_inputs) {
+KERNEL(matmul_stage) {
   const float* x = op.x.row(op.pairs ? *op.pairs.row<u32>(grid_x()) / u32(op.weights.width) : grid_x());
   stage(op, [&](u32 i) { return x[i]; });
 }
 
-KERNEL(stage_hidden) {
+KERNEL(experts_stage_hidden) {
   const u32 pair = *op.pairs.row<u32>(grid_x()), used = op.weights.width;
   const float weight = op.weights.row(pair / used)[pair % used];
   const float *gate = op.x.row(grid_x()), *up = op.up.row(grid_x());
@@ -41,7 +41,7 @@ KERNEL(stage_hidden) {
 }
 
 // A thread has one row of weights. It adds each step's products in order, then the steps in order.
-KERNEL(exact_product) {
+KERNEL(matmul_exact) {
   struct Tile {
     f32x8 x[kExact.depth][2];
   };

@@ -68,7 +68,7 @@ def test_a_runtime_that_does_not_work_is_named(gpu, monkeypatch):
 
 def test_kernels_are_checked_once_for_each_driver_and_a_failure_refuses_the_gpu(gpu, monkeypatch):
     opening.open_hip(choose(), False)
-    monkeypatch.setenv("FAKE_GPU_FAULT", "skip:wide_Q2_K")
+    monkeypatch.setenv("FAKE_GPU_FAULT", "skip:matmul_wide_Q2_K")
     opening.open_hip(choose(), False)
     with (Path(gpu["HALOQ_GPU_ROOT"]) / "sys/class/kfd/kfd/topology/nodes/1/properties").open("a") as file:
         file.write("fw_version 99\n")

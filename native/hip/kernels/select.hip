@@ -1,4 +1,4 @@
-// The indexer and the router.
+// The indexer.
 #include "best.h"
 #include "halves.h"
 
@@ -44,16 +44,10 @@ DEVICE float exact_score(const Select& op, i64 row, const u8* key) {
   return score;
 }
 
-// ln(1 + e^x). The quotient makes up for the rounding of 1 + small.
-DEVICE float softplus(float x) {
-  const float small = exp(-abs(x)), sum = 1 + small;
-  return max(x, 0.f) + (sum == 1 ? small : __builtin_logf(sum) * (small / (sum - 1)));
-}
-
 }  // namespace
 
 // Grid: rows.
-KERNEL(stage_queries) {
+KERNEL(select_stage) {
   const Select& select = op.select;
   const i64 row = op.first_row + grid_x();
   const u32 heads = select.head_weights.width, padded = op.head_weights.width,
@@ -70,7 +64,7 @@ KERNEL(stage_queries) {
 
 // Grid: groups of kScoredRows, groups of kScoredKeys positions. A wave keeps its 16 keys unpacked in
 // registers for as long as the rows want the same ones.
-KERNEL(score_keys) {
+KERNEL(select_score) {
   constexpr u32 kChunks = kFastKeyWidth / 16;
   const Select& select = op.select;
   const u32 width = select.keys.width, first = grid_y() * kScoredKeys + 16 * wave();
@@ -107,7 +101,7 @@ KERNEL(score_keys) {
 }
 
 // Grid: rows, groups of kScoredKeys positions.
-KERNEL(exact_score_keys) {
+KERNEL(select_score_exact) {
   const Select& select = op.select;
   const i64 row = op.first_row + grid_x();
   const Positions positions(select, row);
@@ -142,32 +136,6 @@ KERNEL(select_best) {
     return best;
   };
   write_best(select.blocks.row<i32>(row), select.blocks.width, blocks, rank, [](u32 block) { return block; });
-}
-
-// Grid: rows.
-KERNEL(route) {
-  const u32 experts = op.logits.width, used = op.ids.width;
-  const float* logits = op.logits.row(grid_x());
-  i32* ids = op.ids.row<i32>(grid_x());
-  float largest = -kInfinity;
-  if (op.scoring == Scoring::Softmax) {
-    for (u32 i = thread(); i < experts; i += 256) largest = max(largest, logits[i]);
-    largest = workgroup_max(largest);
-  }
-  const auto score = [&](u32 i) {
-    return op.scoring == Scoring::Softmax ? exp(logits[i] - largest) : sqrt(softplus(logits[i]));
-  };
-  if (op.choose) {
-    const i32 bias_row = op.bias_rows ? *op.bias_rows.row<i32>(grid_x()) : 0;
-    const auto rank = [&](u32 i) { return rank_of(score(i) + (op.biases ? op.biases.row(bias_row)[i] : 0)); };
-    write_best(ids, used, experts, rank, [](u32 i) { return i; });
-    barrier();
-  }
-  for (u32 choice = thread(); choice < used; choice += 256) {
-    float total = 0;
-    for (u32 i = 0; i < used; ++i) total += score(ids[i]);
-    op.weights.row(grid_x())[choice] = op.factor * score(ids[choice]) / (total + 1e-20f);
-  }
 }
 
 }  // namespace haloq::hip
