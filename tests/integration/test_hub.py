@@ -108,6 +108,13 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_downloaded(hu
         hub.resolve()
 
 
+def test_a_model_with_a_foreign_tokenizer_is_refused_before_its_weights_are_downloaded(hub):
+    edited(tiny_model("llama"), hub.repository / "model.gguf", {"tokenizer.ggml.pre": "falcon"})
+    hub.stalling_file = "model.gguf"
+    with pytest.raises(ModelError, match="'falcon'"):
+        hub.resolve()
+
+
 def test_a_second_caller_waits_and_takes_over_from_one_that_is_killed(hub):
     write_checkpoint(hub.repository)
     hub.stalling_file = "model.safetensors"

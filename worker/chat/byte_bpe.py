@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from haloq.worker.models.files.gguf import GgufFile
-from haloq.worker.models.files.vocabulary import BYTE_SPELLINGS, PRE_TOKENIZERS
+from haloq.worker.models.files.vocabulary import BYTE_SPELLINGS, PreTokenizer
 
 # From a spelling to Latin-1. A character that spells no byte maps outside it.
 _UNSPELL = dict.fromkeys(range(256), 0xFFFF) | {ord(letter): byte for byte, letter in BYTE_SPELLINGS.items()}
@@ -22,21 +22,18 @@ _KEPT_STRETCHES = 1024
 class ByteBpe:
     """Remembers recent stretches of text, so that a document is encoded once for all its questions."""
 
-    def __init__(self, file: GgufFile, ids: dict[str, int], added_words: list[str]) -> None:
-        name = file.text("tokenizer.ggml.pre", "default")
-        if name not in PRE_TOKENIZERS:
-            known = ", ".join(sorted(PRE_TOKENIZERS))
-            raise file.error(f"its pre-tokenizer {name!r} is not supported; haloq knows {known}")
-        patterns, whole_pieces = PRE_TOKENIZERS[name]
+    def __init__(
+        self, file: GgufFile, pre: PreTokenizer, ids: dict[str, int], added_words: list[str]
+    ) -> None:
         merges = [merge.partition(" ")[::2] for merge in file.texts("tokenizer.ggml.merges", [])]
         if any(left + right not in ids for left, right in merges):
             raise file.error("one of its merges makes a token that is not in its vocabulary")
         try:
-            model = tokenizers.models.BPE(ids, merges, ignore_merges=whole_pieces)
+            model = tokenizers.models.BPE(ids, merges, ignore_merges=pre.whole_pieces)
         except Exception as error:  # the library has no class of its own
             raise file.error(f"its merges do not fit its vocabulary ({error})") from None
         self._tokenizer = tokenizers.Tokenizer(model)
-        cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+        cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.cuts]
         spell_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spell_bytes])
         if added_words:
@@ -44,7 +41,7 @@ class ByteBpe:
         self._has_seams = not any(map(_SEAM.search, added_words))
         self._remembered = lru_cache(_KEPT_STRETCHES)(self._encode_whole)
         self.adds_space = False
-        self.adds_bos = whole_pieces
+        self.adds_bos = pre.whole_pieces
 
     def encode(self, text: str) -> list[int]:
         tokens: list[int] = []

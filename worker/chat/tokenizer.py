@@ -9,7 +9,15 @@ from haloq.api.errors import RequestError
 from haloq.worker.chat.byte_bpe import ByteBpe
 from haloq.worker.chat.sentencepiece import SentencePiece
 from haloq.worker.models.files.gguf import GgufFile
-from haloq.worker.models.files.vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
+from haloq.worker.models.files.vocabulary import (
+    BYTE,
+    CONTROL,
+    NORMAL,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    read_pre_tokenizer,
+)
 
 # Of the tokens that a model's makers added, these are markers and the others are words.
 _MARKUP = re.compile(r"[<\[|｜]")
@@ -27,9 +35,7 @@ class Marker:
 class Tokenizer:
     def __init__(self, file: GgufFile, markers: Iterable[Marker] = ()) -> None:
         """`markers` are special even if the file gives them the ordinary type."""
-        kind = file.text("tokenizer.ggml.model")
-        if kind not in ("gpt2", "llama"):
-            raise file.error(f"its tokenizer {kind!r} is not supported; haloq knows gpt2 and llama")
+        pre_tokenizer = read_pre_tokenizer(file)
         self._spellings = file.texts("tokenizer.ggml.tokens")
         self.size = len(self._spellings)
         self._types = file.integers("tokenizer.ggml.token_type", [NORMAL] * self.size)
@@ -45,8 +51,8 @@ class Tokenizer:
             elif type_ not in (NORMAL, BYTE) and spelling:
                 self.markers[spelling] = token
         self._encoder: ByteBpe | SentencePiece
-        if kind == "gpt2":
-            self._encoder = ByteBpe(file, ids, added_words)
+        if pre_tokenizer:
+            self._encoder = ByteBpe(file, pre_tokenizer, ids, added_words)
         else:
             self._encoder = SentencePiece(file, {s: id_ for s, id_ in ids.items() if s not in self.markers})
 

@@ -149,6 +149,7 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(folder, changes, mess
         ("model.safetensors", lambda data: b"version https://git-lfs", "git lfs pull"),
         ("config.json", lambda data: data[:-1], "config.json is damaged"),
         ("config.json", lambda data: b"[" * 100_000, "config.json is damaged"),
+        ("chat_template.jinja", lambda data: data.decode().encode("utf-16"), "jinja is not UTF-8"),
         ("tokenizer.json", lambda data: data.replace(b"ByteLevel", b"Metaspace"), "byte-level BPE"),
     ],
 )

@@ -84,9 +84,17 @@ def test_the_mixed_v4_header_describes_about_90_gib():
     assert 90 < sum(tensor.nbytes for tensor in gguf.tensors.values()) / 2**30 < 91
 
 
-def test_impossible_sizes_are_refused_and_leave_no_file(tmp_path):
-    with pytest.raises(ModelError, match="20 of 16 experts"):
-        write_synthetic(tmp_path / "a.gguf", "granitemoe", experts_used=20)
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"experts_used": 20}, "20 of 16 experts"),
+        ({"width": 0}, r"token_embd the shape \[0, 512\]"),
+        ({"tensor_types": {"blk.9.*": "Q4_K"}}, "matches 'blk.9"),
+    ],
+)
+def test_impossible_sizes_are_refused_and_leave_no_file(tmp_path, changes, message):
+    with pytest.raises(ModelError, match=message):
+        write_synthetic(tmp_path / "a.gguf", "granitemoe", **changes)
     assert not list(tmp_path.iterdir())
 
 

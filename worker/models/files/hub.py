@@ -137,11 +137,16 @@ def _fetch_gguf(repository: "Repository", file: str, folder: Path, weights: bool
 
 def _require_runnable(header: Path) -> None:
     """Refuse now, not after hours of download."""
+    from haloq.worker.models.files.vocabulary import read_pre_tokenizer
     from haloq.worker.models.layouts import read_layout
     from haloq.worker.models.layouts.vision import is_encoder, read_vision
 
     gguf = open_gguf(header, header_only=True)
-    (read_vision if is_encoder(gguf) else read_layout)(gguf)
+    if is_encoder(gguf):
+        read_vision(gguf)
+    else:
+        read_layout(gguf)
+        read_pre_tokenizer(gguf)
 
 
 def _fetch_checkpoint(repository: "Repository", folder: Path, weights: bool) -> Path:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from haloq.worker.models.files.gguf import GgufFile
+
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # the values of `token_type`
 
 # Byte-level BPE lets printable bytes stand for themselves, and moves the others to U+0100 and up.
@@ -48,3 +50,17 @@ PRE_TOKENIZERS = {
     "qwen2": PreTokenizer(_QWEN2),
     "tekken": PreTokenizer(_TEKKEN, whole_pieces=True),
 }
+
+
+def read_pre_tokenizer(file: GgufFile) -> PreTokenizer | None:
+    """None for SentencePiece, which does not cut. Refuses a tokenizer that haloq does not know."""
+    kind = file.text("tokenizer.ggml.model")
+    if kind == "llama":
+        return None
+    if kind != "gpt2":
+        raise file.error(f"its tokenizer {kind!r} is not supported; haloq knows gpt2 and llama")
+    name = file.text("tokenizer.ggml.pre", "default")
+    if name not in PRE_TOKENIZERS:
+        known = ", ".join(sorted(PRE_TOKENIZERS))
+        raise file.error(f"its pre-tokenizer {name!r} is not supported; haloq knows {known}")
+    return PRE_TOKENIZERS[name]

@@ -102,7 +102,10 @@ def _adds_bos(tokenizer: dict[str, Any]) -> bool:
 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text(encoding="utf-8-sig")
+        try:
+            return file.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise ModelError(f"{file} is not UTF-8. Save it in that encoding.") from None
     template = (read_json(folder / "chat_template.json", optional=True) or settings).get("chat_template")
     if isinstance(template, list):
         return next((entry["template"] for entry in template if entry["name"] == "default"), None)

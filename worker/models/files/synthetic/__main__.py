@@ -45,7 +45,7 @@ def main() -> None:
         )
     except (ModelError, OSError) as error:
         sys.exit(str(error))
-    except (TypeError, ValueError, SyntaxError) as error:
+    except (ArithmeticError, LookupError, TypeError, ValueError, SyntaxError) as error:
         parser.error(f"--set takes a size's name and a number or tuple: {error}")
 
 

@@ -42,8 +42,12 @@ def write_synthetic(
     if weight_type and weight_type not in WEIGHT_TYPES:
         raise ModelError(f"The weight type must be one of {', '.join(WEIGHT_TYPES)}, not {weight_type}.")
     model = _model(architecture, preset, dialect, changes)
+    specs = list(model.tensor_specs())
+    for pattern in tensor_types or {}:
+        if not any(fnmatchcase(spec.name, pattern) for spec in specs):
+            raise ModelError(f"No tensor's name matches {pattern!r}. They read like blk.0.ffn_norm.")
     tensors = []
-    for spec in model.tensor_specs():
+    for spec in specs:
         type_name = _type_of(spec, model, weight_type, tensor_types or {})
         written = contents == "whole" or len(spec.shape) == 1 or short_name(spec.name) in model.never_holes
         chunks = model.chunks(spec, type_name, seed) if written else None
@@ -68,6 +72,9 @@ def _model(architecture: str, preset: str, dialect: Dialect, changes: dict[str, 
     model = family({"architecture": architecture} | presets[preset] | changes, dialect)
     for fault in model.layout.faults():
         raise ModelError(f"These sizes make no {architecture} model: {fault}.")
+    for spec in model.tensor_specs():
+        if any(size < 1 or size % 1 for size in spec.shape):
+            raise ModelError(f"These sizes give {spec.name} the shape {list(spec.shape)}.")
     return model
 
 
