@@ -153,8 +153,20 @@ class Backend:
         selected: Tensor | None,
         visible: Tensor | None,
     ) -> None: ...
-    def stream_weights(self, z: Tensor, base: Tensor, scale: Tensor, rounds: int, epsilon: float) -> None: ...
-    def read_streams(self, out: Tensor, streams: Tensor, read: Tensor) -> None: ...
+    def stream_weights(
+        self,
+        out: Tensor,
+        streams: Tensor,
+        projection: Tensor,
+        base: Tensor,
+        scale: Tensor,
+        rounds: int,
+        norm_epsilon: float,
+        epsilon: float,
+    ) -> None: ...
+    def read_streams(
+        self, out: Tensor, streams: Tensor, read: Tensor, weight: Tensor, epsilon: float
+    ) -> None: ...
     def write_streams(self, streams: Tensor, y: Tensor, weights: Tensor) -> None: ...
     def engram_gate(
         self, streams: Tensor, memory: Tensor, query_norm: Tensor, key_norm: Tensor, epsilon: float

@@ -70,7 +70,9 @@ void check_gelu(const Gelu& op) { REQUIRE(floats(op.x)); }
 
 void check_matmul(const Matmul& op) {
   REQUIRE(is_weight(op.weight.type, op.weight.width));
-  REQUIRE(floats(op.x, op.out.rows, op.weight.width) && floats(op.out, op.x.rows, op.weight.rows));
+  const i64 parts = op.x.width / op.weight.width;
+  REQUIRE(parts > 0 && op.weight.rows % parts == 0);
+  REQUIRE(floats(op.x, op.out.rows, parts * op.weight.width) && floats(op.out, op.x.rows, op.weight.rows));
 }
 
 void check_route(const Route& op) {
@@ -138,13 +140,16 @@ void check_sparse_attention(const SparseAttention& op) {
 }
 
 void check_stream_weights(const StreamWeights& op) {
-  REQUIRE(floats(op.z) && (op.z.width == kStreamWeights || op.z.width == kStreams) && op.rounds > 0);
-  REQUIRE(floats(op.base, 1, op.z.width) && floats(op.scale, 1, op.z.width == kStreams ? 1 : 3));
+  const i64 count = op.out.width, width = op.projection.width;
+  REQUIRE(floats(op.out) && (count == kStreamWeights || count == kStreams) && op.rounds > 0);
+  REQUIRE(is_weight(op.projection.type, width) && op.projection.rows == count);
+  REQUIRE(floats(op.streams, op.out.rows, width) && width % kStreams == 0);
+  REQUIRE(floats(op.base, 1, count) && floats(op.scale, 1, count == kStreams ? 1 : 3));
 }
 
 void check_read_streams(const ReadStreams& op) {
   REQUIRE(floats(op.out) && floats(op.streams, op.out.rows, kStreams * op.out.width));
-  REQUIRE(floats(op.read, op.out.rows, kStreams));
+  REQUIRE(floats(op.read, op.out.rows, kStreams) && floats(op.weight, 1, op.out.width));
 }
 
 void check_write_streams(const WriteStreams& op) {

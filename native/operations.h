@@ -113,6 +113,7 @@ struct Gelu {
 // ---- Products
 
 // out[i][j] = x[i] . weight[j]. Fast arithmetic may round both; exact arithmetic is F32 throughout.
+// If x is G times as wide as `weight`, the g-th of G equal parts of x[i] meets the g-th part of the rows.
 struct Matmul {
   View out;
   View x;
@@ -247,23 +248,28 @@ struct SparseAttention {
 constexpr i64 kStreams = 4;
 constexpr i64 kStreamWeights = 2 * kStreams + kStreams * kStreams;
 
-// Turns z, in place, into read weights sigmoid(scale[0] z + base) + epsilon, write weights 2 sigmoid(scale[1]
-// z + base), and the mixing matrix [source][target]: the row softmax of scale[2] z + base, plus epsilon;
-// columns divided by (their sum + epsilon); then rounds - 1 times the same for rows and columns. A z of
-// kStreams has read weights only.
+// With z = projection . norm(all the streams), writes the read weights sigmoid(scale[0] z + base) + epsilon,
+// the write weights 2 sigmoid(scale[1] z + base), and the mixing matrix [source][target]: the row softmax of
+// scale[2] z + base, plus epsilon; columns divided by (their sum + epsilon); then rounds - 1 times the same
+// for rows and columns. A z of kStreams has read weights only.
 struct StreamWeights {
-  View z;      // [rows, kStreamWeights or kStreams]
-  View base;   // [1, the same]
-  View scale;  // [1, 3 or 1]
+  View out;  // [rows, kStreamWeights or kStreams]
+  View streams;
+  View projection;  // any float or quantised type
+  View base;        // [1, as `out`]
+  View scale;       // [1, 3 or 1]
   i64 rounds;
+  float norm_epsilon;
   float epsilon;
 };
 
-// out = sum of read[j] * stream j.
+// out = weight * norm(sum of read[j] * stream j).
 struct ReadStreams {
   View out;
   View streams;
-  View read;  // [rows, kStreams]
+  View read;    // [rows, kStreams]
+  View weight;  // [1, width]
+  float epsilon;
 };
 
 // Stream j becomes write[j] * y + sum of mix[i][j] * stream i.

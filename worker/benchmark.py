@@ -34,7 +34,7 @@ class GreedyChoice:
 def measure(engine: Engine, prompt_tokens: int, output_tokens: int, sequences: int) -> dict[str, Any]:
     random = np.random.default_rng(0)
     for number in range(sequences):
-        prompt = random.integers(engine.model.vocabulary, size=prompt_tokens, dtype=np.int32)
+        prompt = random.integers(engine.model.layout.vocabulary, size=prompt_tokens, dtype=np.int32)
         engine.submit(Job(str(number), prompt, output_tokens, [GreedyChoice(output_tokens)]))
     counters = engine.counters
     read_before = counters.expert_read_bytes + counters.engram_read_bytes

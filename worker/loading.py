@@ -27,7 +27,7 @@ from haloq.worker.folders import cache_folder
 from haloq.worker.footprint import Footprint
 from haloq.worker.gpu import opening
 from haloq.worker.gpu.choice import BackendChoice, choose_backend
-from haloq.worker.models.families import build_model, load_encoder, needs_of
+from haloq.worker.models.families import FAMILIES, load_encoder, needs_of
 from haloq.worker.models.files.gguf import open_gguf
 from haloq.worker.models.layouts import read_layout
 from haloq.worker.models.layouts.vision import open_vision, read_vision, warn_of_other_revision
@@ -67,9 +67,8 @@ def open_engine(
     footprint = Footprint(planned, watch, backend, cache)
     rows = max(planned.sweep_tokens, planned.max_sequences)
     scratch = Scratch(backend, needs.device_scratch_bytes(rows, planned.max_sequences, planned.context))
-    model = build_model(
-        layout, Resources(backend, weights, scratch, footprint.pages, cache, counters, images), packed_state
-    )
+    resources = Resources(backend, weights, scratch, footprint.pages, cache, counters, packed_state, images)
+    model = FAMILIES[layout.architecture](layout, resources)
 
     fingerprint = fingerprint_of(digest, vision_file, choice.name, settings.exact)
     checkpoints = None

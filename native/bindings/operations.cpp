@@ -100,8 +100,8 @@ void bind_operations(py::module_& module, BackendClass& backend) {
       .def("pool", method<Pool, T, T, T, T, i64>)
       .def("select", method<Select, T, T, T, T, P, Candidates, T, i64>)
       .def("sparse_attention", method<SparseAttention, T, T, T, T, T, P, T, T>)
-      .def("stream_weights", method<StreamWeights, T, T, T, i64, float>)
-      .def("read_streams", method<ReadStreams, T, T, T>)
+      .def("stream_weights", method<StreamWeights, T, T, T, T, T, i64, float, float>)
+      .def("read_streams", method<ReadStreams, T, T, T, T, float>)
       .def("write_streams", method<WriteStreams, T, T, T>)
       .def("engram_gate", method<EngramGate, T, T, T, T, float>);
 }

@@ -35,6 +35,7 @@ constexpr ProductShape kExact{64, 16, 64, 128};
 // Rows of x that go through one matrix.
 struct Group {
   const u8* weights;
+  u8* out;  // the first row
   i32 first;
   i32 rows;
 };
@@ -43,7 +44,7 @@ constexpr i32 kGroupsPerLaunch = 64;
 
 // Grid: token tiles of the largest group, weight tiles, groups.
 struct Product {
-  View out;
+  i64 out_stride;
   View x;               // F32 if exact, else staged F16
   const float* scales;  // what each staged row was divided by
   View weight;          // the shape and type of every group's matrix
@@ -51,16 +52,20 @@ struct Product {
 };
 
 // Makes the x of a product. An F16 `out` is padded with zeros, and each row scaled into range by a power of
-// two. Grid: rows.
+// two. Grid: rows, equal parts of a row. Each part becomes a row, all the first parts first.
 struct Stage {
   View out;
   float* scales;
-  View x;
+  View x;        // as wide as one part
   View pairs;    // for experts: which choice each row is
   View weights;  // for experts
   View up;       // for their hidden rows, where x is the gate
   float limit;
 };
+
+// ---- Streams
+
+constexpr i32 kWeighedRows = 4;  // in a workgroup
 
 // ---- Attention
 
@@ -106,7 +111,7 @@ DECLARE(rotate, Rotate, 256)
 DECLARE(swiglu, Swiglu, 256)
 DECLARE(add_rows, AddRows, 256)
 DECLARE(pool, Pool, 256)
-DECLARE(stream_weights, StreamWeights, 32)
+DECLARE(stream_weights, StreamWeights, 256)
 DECLARE(read_streams, ReadStreams, 256)
 DECLARE(write_streams, WriteStreams, 256)
 DECLARE(engram_gate, EngramGate, 256)

@@ -81,11 +81,17 @@ void store_keys(const StoreKeys& op, const Context& context) {
 }
 
 void stream_weights(const StreamWeights& op, const Context& context) {
-  context.device.launch(kernel::stream_weights, {op.z.rows}, op);
+  StreamWeights plain = op;
+  if (op.projection.type != Type::F16 && op.projection.type != Type::F32) {
+    plain.projection = columns_of(Type::F32, op.projection.width);
+    if (share_workspace(context, op.projection.rows, plain.projection) < op.projection.rows) refuse_row();
+    gather({plain.projection, op.projection, {}}, context);
+  }
+  context.device.launch(kernel::stream_weights, {tiles(op.out.rows, kWeighedRows)}, plain);
 }
 
 void read_streams(const ReadStreams& op, const Context& context) {
-  context.device.launch(kernel::read_streams, by_chunks(op.out), op);
+  context.device.launch(kernel::read_streams, {op.out.rows}, op);
 }
 
 void write_streams(const WriteStreams& op, const Context& context) {

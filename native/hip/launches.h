@@ -30,13 +30,17 @@ constexpr View rows_of(View view, i64 first, i64 count) {
   return view;
 }
 
+[[noreturn]] inline void refuse_row() {
+  throw std::invalid_argument("one row of the operation is too large for the GPU's workspace");
+}
+
 // Deals the workspace out as matrices that all have the same number of rows: as many as fit.
 template <class... Views>
 i64 share_workspace(const Context& context, i64 most_rows, Views&... views) {
   ((views.stride = tiles(row_bytes(views.type, views.width), 4) * 4), ...);
   const i64 rows =
       std::min(most_rows, (context.workspace_bytes - 256 * i64{sizeof...(views)}) / (views.stride + ...));
-  if (rows < 1) throw std::invalid_argument("one row of the operation is too large for the GPU's workspace");
+  if (rows < 1) refuse_row();
   u8* free = context.workspace;
   ((views.data = free, views.rows = rows, free += tiles(rows * views.stride, 256) * 256), ...);
   return rows;

@@ -1,6 +1,7 @@
 // Dense and expert products: rows are staged in the workspace, then multiplied in groups.
 #include <functional>
 #include <span>
+#include <utility>
 
 #include "hip/launches.h"
 
@@ -43,13 +44,13 @@ void launch_groups(Device& device, const Kernel<Product>& kernel, ProductShape s
   Grid grid{0, tiles(product.weight.rows, shape.weight_rows), 0};
   for (const Group& group : groups) {
     if (!wanted(group)) continue;
+    if (grid.z == kGroupsPerLaunch) device.launch(kernel, std::exchange(grid, {0, grid.y, 0}), product);
     product.groups[grid.z++] = group;
     grid.x = std::max(grid.x, tiles(group.rows, shape.tokens));
   }
   device.launch(kernel, grid, product);
 }
 
-// Takes up to kGroupsPerLaunch groups.
 void multiply(Device& device, const Product& product, std::span<const Group> groups) {
   if (product.x.type == Type::F32) {
     return launch_groups(device, kernel::matmul_exact, kExact, product, groups,
@@ -93,11 +94,11 @@ class PairRuns {
     return rows;
   }
 
-  std::vector<Group> groups(const u8* ExpertGroup::* weights) const {
+  std::vector<Group> groups(const u8* ExpertGroup::* weights, const View& out) const {
     std::vector<Group> groups;
     i32 first = 0;
     for (const ExpertGroup& group : taken_) {
-      groups.push_back({group.*weights, first, i32(group.pairs)});
+      groups.push_back({group.*weights, out.row<u8>(first), first, i32(group.pairs)});
       first += group.pairs;
     }
     return groups;
@@ -113,18 +114,24 @@ class PairRuns {
 }  // namespace
 
 void matmul(const Matmul& op, const Context& context) {
-  const bool fast = is_fast(context, op.weight.width);
-  View staged = staged_columns(fast, op.x.width), scales = columns_of(Type::F32, 1);
-  const i64 step =
-      share_workspace(context, most_rows(fast, op.weight.rows * op.weight.width), staged, scales);
-  for (i64 first = 0; first < op.x.rows; first += step) {
-    const i64 rows = std::min(step, op.x.rows - first);
-    const View x = rows_of(op.x, first, rows);
-    if (fast)
-      context.device.launch(kernel::matmul_stage, {rows}, Stage{staged, scales.row(0), x, {}, {}, {}, 0});
-    const Group group{op.weight.data, 0, i32(rows)};
-    multiply(context.device, {rows_of(op.out, first, rows), fast ? staged : x, scales.row(0), op.weight, {}},
-             {&group, 1});
+  const i64 width = op.weight.width, parts = op.x.width / width, outputs = op.weight.rows / parts;
+  const bool fast = is_fast(context, width);
+  View staged = staged_columns(fast, width), scales = columns_of(Type::F32, 1);
+  const i64 room =
+      share_workspace(context, std::max(most_rows(fast, outputs * width), parts), staged, scales);
+  if (room < parts) refuse_row();
+  const View weight = rows_of(op.weight, 0, outputs);
+  for (i64 first = 0; first < op.x.rows; first += room / parts) {
+    View x = rows_of(op.x, first, std::min(room / parts, op.x.rows - first));
+    x.width = width;
+    context.device.launch(kernel::matmul_stage, {x.rows, parts},
+                          Stage{staged, scales.row(0), x, {}, {}, {}, 0});
+    std::vector<Group> groups;
+    for (i64 part = 0; part < parts; ++part) {
+      groups.push_back({op.weight.row<u8>(part * outputs), op.out.row<u8>(first) + 4 * part * outputs,
+                        i32(part * x.rows), i32(x.rows)});
+    }
+    multiply(context.device, {op.out.stride, staged, scales.row(0), weight, {}}, groups);
   }
 }
 
@@ -141,14 +148,14 @@ void experts(const Experts& op, const Context& context) {
   for (i64 first = 0, rows; (rows = runs.take(room)) > 0; first += rows) {
     const View pairs = rows_of(op.pairs, first, rows), out = rows_of(op.out, first, rows);
     device.launch(kernel::matmul_stage, {rows}, Stage{x, scales, op.x, pairs, op.weights, {}, 0});
-    multiply(device, {gate, x, scales, matrix(op.gate_type, hidden_width, width), {}},
-             runs.groups(&ExpertGroup::gate));
-    multiply(device, {up, x, scales, matrix(op.up_type, hidden_width, width), {}},
-             runs.groups(&ExpertGroup::up));
+    multiply(device, {gate.stride, x, scales, matrix(op.gate_type, hidden_width, width), {}},
+             runs.groups(&ExpertGroup::gate, gate));
+    multiply(device, {up.stride, x, scales, matrix(op.up_type, hidden_width, width), {}},
+             runs.groups(&ExpertGroup::up, up));
     device.launch(kernel::experts_stage_hidden, {rows},
                   Stage{hidden, scales, gate, pairs, op.weights, up, op.limit});
-    multiply(device, {out, hidden, scales, matrix(op.down_type, width, hidden_width), {}},
-             runs.groups(&ExpertGroup::down));
+    multiply(device, {out.stride, hidden, scales, matrix(op.down_type, width, hidden_width), {}},
+             runs.groups(&ExpertGroup::down, out));
   }
 }
 

@@ -10,7 +10,6 @@ from haloq.worker.engine.engine import Engine
 from haloq.worker.engine.pages import PagePool
 from haloq.worker.engine.scheduler import Scheduler
 from haloq.worker.engine.seats import Seats
-from haloq.worker.models.model import Model, Resources
 from haloq.worker.models.needs import StateShape
 
 PAGE_TOKENS = 16
@@ -23,9 +22,7 @@ class CheckingModel:
     """A token page holds its tokens. A fixed page holds all of them, and how many rows were pruned."""
 
     def __init__(self, pruning_reach):
-        # The attributes of a real model, with no weights behind them.
-        nothing = Resources(None, {}, None, None, None, Counters())
-        Model.__init__(self, SimpleNamespace(vocabulary=_VOCABULARY, layers=0), nothing, None)
+        self.layout, self.images = SimpleNamespace(vocabulary=_VOCABULARY), None
         self.pruning_reach = pruning_reach
         self.contents, self.computed_tokens = {}, 0
 
@@ -37,9 +34,9 @@ class CheckingModel:
 
     def forward(self, segments, is_sweep, pulse):
         for segment in segments:
-            pulse()
+            pulse(0)
             self._compute(segment)
-        pulse()
+        pulse(0)
         for segment in segments:
             if not segment.cancelled and segment.first_logit < segment.stop:
                 yield segment, logits_after(segment.tokens[: segment.stop])

@@ -11,13 +11,16 @@ _SWEEPS_BEFORE_DECODE = 4
 _PROMPT_TOKENS_FOR_A_STEP = 2048
 
 
-@dataclass(frozen=True)
 class Run:
     """A sequence's part of a step: tokens up to `stop`, towards a state that is complete at `horizon`."""
 
-    sequence: Sequence
-    stop: int
-    horizon: int
+    def __init__(self, sequence: Sequence, stop: int, horizon: int) -> None:
+        self.sequence, self.start, self.stop, self.horizon = sequence, sequence.position, stop, horizon
+        # A job's prompt counts once, whatever its number of choices.
+        self.prompt_tokens = sequence.is_first * max(0, min(stop, len(sequence.job.prompt)) - self.start)
+        self.cached_tokens = (
+            sequence.cached_tokens if sequence.is_first and self.start == sequence.base else 0
+        )
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Scheduler:
 
     def _note_sweep(self, step: Step, answering: int) -> None:
         self._steps_wasted = 0
-        self._tokens_ahead_of_answers += sum(run.stop - run.sequence.position for run in step.runs)
+        self._tokens_ahead_of_answers += sum(run.stop - run.start for run in step.runs)
         if answering and self._tokens_ahead_of_answers >= _SWEEPS_BEFORE_DECODE * self.sweep_tokens:
             self._steps_owed = -(-self._tokens_ahead_of_answers // _PROMPT_TOKENS_FOR_A_STEP)
 

@@ -43,6 +43,10 @@ class Sequence:
         self._room = self.tokens
 
     @property
+    def is_first(self) -> bool:
+        return self.choice is self.job.choices[0]
+
+    @property
     def position(self) -> int:
         return self.state.length if self.state else self.base
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloq.api.errors import RequestError
+from haloq.native import Tensor
 from haloq.worker.engine.job import Image
 from haloq.worker.engine.pages import State
 
@@ -51,6 +52,7 @@ class Tile:
         self.pieces = pieces
         self.lengths = np.array([piece.rows for piece in pieces], np.int32)
         self.rows = int(self.lengths.sum())
+        self.page_addresses: NDArray[np.int64] | None = None  # the model keeps them here for all its layers
 
     @cached_property
     def starts(self) -> NDArray[np.int32]:
@@ -72,10 +74,9 @@ class Tile:
     def has_image(self) -> bool:
         return bool(self.tokens.min() < 0)
 
-    @property
-    def span(self) -> tuple[int, int]:
-        """Its rows in the tensors that span the pass, if it is a tile of a packed batch."""
-        return self.pieces[0].row, self.pieces[0].row + self.rows
+    def of(self, tensor: Tensor) -> Tensor:
+        """Its rows of a tensor that spans the pass, if it is a tile of a packed batch."""
+        return tensor.slice(self.pieces[0].row, self.pieces[0].row + self.rows)
 
 
 class Batch:

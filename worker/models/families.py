@@ -1,51 +1,44 @@
-"""From a layout to its model. To add a family, write its layout and its `Model`, and list them here."""
+"""From a layout to its model. To add a family, write its layout and its `Model`, and list it here."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 from haloq.native import Backend
 from haloq.worker.engine.dense import dense_bytes
-from haloq.worker.models import llama
-from haloq.worker.models.deepseek import needs as deepseek_needs
-from haloq.worker.models.deepseek.engram import engram_host_bytes
-from haloq.worker.models.deepseek.model import Deepseek
-from haloq.worker.models.deepseek.state import StateMap
-from haloq.worker.models.layouts import DeepseekLayout, LlamaLayout
+from haloq.worker.models.deepseek.v4 import DeepseekV4
+from haloq.worker.models.deepseek.v41 import DeepseekV41
+from haloq.worker.models.layouts import Layout
 from haloq.worker.models.layouts.vision import DeepseekVision, SmolVision, VisionLayout
-from haloq.worker.models.model import Model, Resources, logits_host_bytes
+from haloq.worker.models.llama import Llama
+from haloq.worker.models.model import Model, common_host_bytes, common_scratch_bytes
 from haloq.worker.models.needs import Needs
 from haloq.worker.models.vision.deepseek import DeepseekEncoder
 from haloq.worker.models.vision.encoder import Encoder
 from haloq.worker.models.vision.inputs import vision_bytes
 from haloq.worker.models.vision.smolvlm import SmolEncoder
 
+# By `general.architecture`.
+FAMILIES: dict[str, type[Model[Any]]] = {
+    "deepseek41": DeepseekV41,
+    "deepseek4": DeepseekV4,
+    "granitemoe": Llama,
+    "llama": Llama,
+}
 
-def needs_of(layout: LlamaLayout | DeepseekLayout, exact: bool, vision: VisionLayout | None = None) -> Needs:
+
+def needs_of(layout: Layout, exact: bool, vision: VisionLayout | None = None) -> Needs:
     """`exact` state is held as F32, and not packed."""
-    on_host: Callable[[int], int]
-    if isinstance(layout, LlamaLayout):
-        shape = llama.state_shape(layout, not exact)
-        on_device, on_host = partial(llama.scratch_bytes, layout, shape), lambda _: 0
-    else:
-        state = StateMap(layout, not exact)
-        shape = state.shape
-        on_device, on_host = (
-            partial(deepseek_needs.scratch_bytes, layout, state),
-            partial(engram_host_bytes, layout),
-        )
+    family = FAMILIES[layout.architecture]
+    shape = family.shape_of_state(layout, not exact)
     return Needs(
         dense_bytes(layout.dense),
         shape,
-        on_device,
-        lambda tokens: on_host(tokens) + logits_host_bytes(layout),
+        lambda *sizes: (
+            family.scratch_bytes(layout, not exact, *sizes) + common_scratch_bytes(layout, shape, *sizes)
+        ),
+        lambda tokens: family.host_bytes(layout, tokens) + common_host_bytes(layout),
         vision_bytes(vision, exact) if vision else 0,
     )
-
-
-def build_model(layout: LlamaLayout | DeepseekLayout, resources: Resources, packed_state: bool) -> Model:
-    if isinstance(layout, LlamaLayout):
-        return llama.Llama(layout, resources, packed_state)
-    return Deepseek(layout, resources, packed_state)
 
 
 def load_encoder(

@@ -1,6 +1,5 @@
 """Llama, and Granite's mixture of experts, which adds a routed feed-forward step and four multipliers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
@@ -11,34 +10,14 @@ from haloq.worker.models.batch import TILE_ROWS, Batch, Tile
 from haloq.worker.models.files.values import read_floats
 from haloq.worker.models.layouts import LlamaLayout
 from haloq.worker.models.mixture import Mixture, mixture_scratch_bytes
-from haloq.worker.models.model import Model, Resources, common_scratch_bytes
+from haloq.worker.models.model import Model, Resources
 from haloq.worker.models.needs import StateShape
-
-
-def _entry_type(packed_state: bool) -> Type:
-    return Type.F16 if packed_state else Type.F32
-
-
-def state_shape(layout: LlamaLayout, packed_state: bool) -> StateShape:
-    entry_bytes = row_bytes(_entry_type(packed_state), 2 * layout.key_value_heads * layout.head_size)
-    return StateShape(layout.layers * KEY_TILE * entry_bytes, KEY_TILE, fixed_pages=0)
-
-
-def scratch_bytes(layout: LlamaLayout, shape: StateShape, tokens: int, sequences: int, context: int) -> int:
-    heads = 2 * (layout.heads + layout.key_value_heads) * layout.head_size
-    in_tile = 3 * layout.width + heads + (layout.expert_count or 2 * layout.feed_forward_width)
-    in_pass = layout.width + layout.rope_size
-    routed = 0
-    if layout.experts:
-        in_pass += 2 * layout.width + 2 * layout.experts_used
-        routed = mixture_scratch_bytes(layout, tokens)
-    common = common_scratch_bytes(layout, shape, tokens, sequences, context)
-    return 4 * (min(tokens, TILE_ROWS) * in_tile + tokens * in_pass) + routed + common
+from haloq.worker.models.passes import Pass
 
 
 @dataclass(frozen=True)
 class _Rows:
-    """A tile's tensors, which are the same for every layer."""
+    """A tile's tensors. They are made once for all layers: a small model's step would spend long on it."""
 
     tile: Tile
     x: Tensor
@@ -46,15 +25,14 @@ class _Rows:
     positions: Tensor
     visible: Tensor
     tables: tuple[Tensor, Tensor, Tensor]
-    temporaries: dict[str, Tensor]
+    held: dict[str, Tensor]
 
 
-class Llama(Model):
-    def __init__(self, layout: LlamaLayout, resources: Resources, packed_state: bool) -> None:
-        super().__init__(layout, resources, state_shape(layout, packed_state))
-        self._layout = layout
-        self._entry_type = _entry_type(packed_state)
-        self._mixture = Mixture(layout, resources) if layout.experts else None
+class Llama(Model[LlamaLayout]):
+    def __init__(self, layout: LlamaLayout, resources: Resources) -> None:
+        super().__init__(layout, resources)
+        self._entry_type = _entry_type(resources.packed_state)
+        self._mixture = Mixture(self, resources.experts, Scoring.SOFTMAX) if resources.experts else None
         exponents = np.arange(0, layout.rope_size, 2) / layout.rope_size
         frequencies = (
             np.array([layout.rope_base**-exponent for exponent in exponents]) / layout.rope_linear_scale
@@ -63,45 +41,50 @@ class Llama(Model):
             frequencies /= read_floats(layout.tensors["rope_freqs"]).reshape(-1)
         self._frequencies = frequencies.astype(np.float32)
 
-    def run_layers(
-        self, batch: Batch, is_sweep: bool, pulse: Callable[[], None]
-    ) -> tuple[Batch, list[Tensor]]:
-        residual = self.scratch.take(batch.rows, self._layout.width)
-        self.embed(residual, batch, pulse)
-        self.backend.scale(residual, self._layout.embedding_scale)
+    @staticmethod
+    def shape_of_state(layout: LlamaLayout, packed: bool) -> StateShape:
+        entry_bytes = row_bytes(_entry_type(packed), 2 * layout.key_value_heads * layout.head_size)
+        return StateShape(layout.layers * KEY_TILE * entry_bytes, KEY_TILE, fixed_pages=0)
 
-        layers = list(range(self._layout.layers))
-        while layers:
-            with self.scratch.scope():
-                x = residual.slice(0, batch.rows)
-                tiles = self._describe(batch, x)
-                while layers and not any(piece.segment.cancelled for piece in batch.pieces):
-                    self.share_done = layers[0] / self._layout.layers
-                    self._layer(layers.pop(0), x, tiles, is_sweep, pulse)
-            batch = self.keep_only(batch.split(lambda _: 0)[1], [residual]) if layers else batch
-        return batch, [residual]
+    @staticmethod
+    def scratch_bytes(layout: LlamaLayout, packed: bool, tokens: int, sequences: int, context: int) -> int:
+        in_tile = 2 * layout.width + sum(_held_widths(layout).values())
+        in_pass = layout.width + layout.rope_size
+        routed = 0
+        if layout.experts:
+            in_pass += 2 * layout.width + 2 * layout.experts_used
+            routed = mixture_scratch_bytes(layout, tokens)
+        return 4 * (min(tokens, TILE_ROWS) * in_tile + tokens * in_pass) + routed
+
+    def run_layers(self, run: Pass) -> list[Tensor]:
+        x = run.carry(self.layout.width)
+        self.embed(x, run)
+        self.backend.scale(x, self.layout.embedding_scale)
+        with self.scratch.scope():
+            tiles = self._describe(run.batch, x)
+            for layer in run.layers(self.layout.layers):
+                self._layer(run, layer, x, tiles)
+        return [x]
 
     def logits(self, *residual: Tensor) -> Tensor:
-        (x,) = residual
-        self.backend.rms_norm(x, x, self.weights["output_norm"], self._layout.norm_epsilon)
-        self.backend.scale(x, 1 / self._layout.logit_divisor)
+        x = self.norm(residual[0], self.weights["output_norm"])
+        self.backend.scale(x, 1 / self.layout.logit_divisor)
         return self.project(x, self.weights["output"])
 
-    def _layer(
-        self, layer: int, x: Tensor, tiles: list[_Rows], is_sweep: bool, pulse: Callable[[], None]
-    ) -> None:
-        if self._mixture and is_sweep:
-            self._mixture.cache.read_ahead(layer, x.rows)
+    def _layer(self, run: Pass, layer: int, x: Tensor, tiles: list[_Rows]) -> None:
+        if self._mixture:
+            self._mixture.read_ahead(run, layer, x.rows)
         for rows in tiles:
-            pulse()
+            run.pulse()
             self._attend(layer, rows)
             if not self._mixture:
                 self._feed_forward(layer, rows)
         if self._mixture:
-            self._experts(self._mixture, layer, x, tiles, is_sweep, pulse)
+            with self.scratch.scope():
+                self._experts(self._mixture, run, layer, x, tiles)
 
     def _attend(self, layer: int, rows: _Rows) -> None:
-        backend, layout, block, held = self.backend, self._layout, self.blocks[layer], rows.temporaries
+        backend, layout, block, held = self.backend, self.layout, self.blocks[layer], rows.held
         normed, queries, keys, values, heads = held["normed"], held["q"], held["k"], held["v"], held["heads"]
         backend.rms_norm(normed, rows.x, block["attn_norm"], layout.norm_epsilon)
         backend.matmul(queries, normed, block["attn_q"])
@@ -117,58 +100,53 @@ class Llama(Model):
         backend.add(rows.x, normed, layout.residual_scale)
 
     def _feed_forward(self, layer: int, rows: _Rows) -> None:
-        backend, block, held = self.backend, self.blocks[layer], rows.temporaries
+        backend, block, held = self.backend, self.blocks[layer], rows.held
         normed, gate, up = held["normed"], held["gate"], held["up"]
-        backend.rms_norm(normed, rows.x, block["ffn_norm"], self._layout.norm_epsilon)
+        backend.rms_norm(normed, rows.x, block["ffn_norm"], self.layout.norm_epsilon)
         backend.matmul(gate, normed, block["ffn_gate"])
         backend.matmul(up, normed, block["ffn_up"])
         backend.swiglu(gate, gate, up, inf)
         backend.matmul(normed, gate, block["ffn_down"])
-        backend.add(rows.x, normed, self._layout.residual_scale)
+        backend.add(rows.x, normed, self.layout.residual_scale)
 
-    def _experts(
-        self,
-        mixture: Mixture,
-        layer: int,
-        x: Tensor,
-        tiles: list[_Rows],
-        is_sweep: bool,
-        pulse: Callable[[], None],
-    ) -> None:
-        backend, scratch, layout, block = self.backend, self.scratch, self._layout, self.blocks[layer]
-        with scratch.scope():
-            normed, total = scratch.take(x.rows, x.width), scratch.take(x.rows, x.width)
-            ids, weights = (
-                scratch.take(x.rows, layout.experts_used, Type.I32),
-                scratch.take(x.rows, layout.experts_used),
-            )
-            backend.rms_norm(normed, x, block["ffn_norm"], layout.norm_epsilon)
-            for rows in tiles:
-                span, logits = rows.tile.span, rows.temporaries["router"]
-                backend.matmul(logits, normed.slice(*span), block["ffn_gate_inp"])
-                self.route(layer, rows.tile, ids.slice(*span), weights.slice(*span), logits, Scoring.SOFTMAX)
-            if is_sweep:
-                mixture.cache.read_ahead(layer + 1, x.rows)
-            backend.zero(total)
-            mixture.add(layer, total, normed, ids, weights, inf, is_sweep, pulse)
-            backend.add(x, total, layout.residual_scale)
+    def _experts(self, mixture: Mixture, run: Pass, layer: int, x: Tensor, tiles: list[_Rows]) -> None:
+        backend, block = self.backend, self.blocks[layer]
+        normed, total = self.scratch.take(x.rows, x.width), self.scratch.take(x.rows, x.width)
+        routing = mixture.new_routing(x.rows)
+        backend.rms_norm(normed, x, block["ffn_norm"], self.layout.norm_epsilon)
+        for rows in tiles:
+            backend.matmul(rows.held["router"], rows.tile.of(normed), block["ffn_gate_inp"])
+            mixture.route(routing, layer, rows.tile, rows.held["router"])
+        mixture.read_ahead(run, layer + 1, x.rows)
+        backend.zero(total)
+        mixture.add(total, run, layer, normed, routing, inf)
+        backend.add(x, total, self.layout.residual_scale)
 
     def _describe(self, batch: Batch, x: Tensor) -> list[_Rows]:
-        layout, put = self._layout, self.scratch.put
-        queries, keys = layout.heads * layout.head_size, layout.key_value_heads * layout.head_size
-        widths = {"normed": layout.width, "q": queries, "k": keys, "v": keys, "heads": queries}
-        hidden = layout.feed_forward_width
-        widths |= {"router": layout.expert_count} if self._mixture else {"gate": hidden, "up": hidden}
-        largest = {name: self.scratch.take(batch.tiles[0].rows, width) for name, width in widths.items()}
+        put, most_rows = self.scratch.put, batch.tiles[0].rows
+        held = {
+            name: self.scratch.take(most_rows, width) for name, width in _held_widths(self.layout).items()
+        }
         return [
             _Rows(
                 tile,
-                x.slice(*tile.span),
+                tile.of(x),
                 put(rotary_angles(tile.positions, self._frequencies)),
                 put(tile.positions),
                 put(tile.positions + 1),
-                (put(self.page_addresses(tile)), put(tile.starts), put(tile.owners)),
-                {name: tensor.slice(0, tile.rows) for name, tensor in largest.items()},
+                self.page_tables(tile),
+                {name: tensor.slice(0, tile.rows) for name, tensor in held.items()},
             )
             for tile in batch.tiles
         ]
+
+
+def _entry_type(packed_state: bool) -> Type:
+    return Type.F16 if packed_state else Type.F32
+
+
+def _held_widths(layout: LlamaLayout) -> dict[str, int]:
+    queries, keys = layout.heads * layout.head_size, layout.key_value_heads * layout.head_size
+    hidden = layout.feed_forward_width
+    widths = {"normed": layout.width, "q": queries, "k": keys, "v": keys, "heads": queries}
+    return widths | ({"router": layout.expert_count} if layout.experts else {"gate": hidden, "up": hidden})

@@ -1,7 +1,5 @@
 """A step's temporaries. They come out of one planned block, so a step allocates nothing."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,11 +21,11 @@ class Scratch:
     def __init__(self, backend: Backend, nbytes: int) -> None:
         self._backend = backend
         self._block = backend.allocate(nbytes)
-        self._used_bytes = 0
+        self.used_bytes = 0
 
     def take(self, rows: int, width: int, type: Type = Type.F32) -> Tensor:
-        tensor = self._block.view(type, rows, width, self._used_bytes)
-        self._used_bytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        tensor = self._block.view(type, rows, width, self.used_bytes)
+        self.used_bytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         return tensor
 
     def put(self, array: NDArray[Any]) -> Tensor:
@@ -36,10 +34,20 @@ class Scratch:
         self._backend.upload(tensor, array)
         return tensor
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        before = self._used_bytes
-        try:
-            yield
-        finally:
-            self._used_bytes = before
+    def scope(self) -> "_Scope":
+        return _Scope(self)
+
+
+class _Scope:
+    """A class, since a decode step enters hundreds and `contextmanager` takes four times as long."""
+
+    __slots__ = ("_before", "_scratch")
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch, self._before = scratch, scratch.used_bytes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._scratch.used_bytes = self._before

@@ -62,6 +62,15 @@ INLINE float inverse_rms(const float* x, i64 width, float epsilon) {
   return 1 / __builtin_sqrtf(squares.total() / width + epsilon);
 }
 
+// `out` may be `x`, and `weight` null.
+INLINE void normalise_row(float* out, const float* x, const float* weight, i64 width, float epsilon) {
+  const float factor = inverse_rms(x, width, epsilon);
+  for_vectors(width, [&](i64 i, int count) {
+    const Floats normed = load_some(x + i, count) * factor;
+    store_some(out + i, weight ? normed * load_some(weight + i, count) : normed, count);
+  });
+}
+
 INLINE float largest(const float* x, i64 width) {
   Floats best = splat(-kInfinity);
   for_vectors(width, [&](i64 i, int count) {

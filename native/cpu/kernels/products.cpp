@@ -141,6 +141,16 @@ void run_pairs(const Experts& op, i64 first, i64 count, const ExpertGroup*& grou
 }  // namespace
 
 void matmul(const Matmul& op, const Context& context) {
+  if (const i64 parts = op.x.width / op.weight.width; parts > 1) {
+    for (i64 part = 0, outputs = op.weight.rows / parts; part < parts; ++part) {
+      Matmul own = op;
+      own.x.data += 4 * part * (own.x.width = op.weight.width);
+      own.out.data += 4 * part * (own.out.width = outputs);
+      own.weight.data += part * (own.weight.rows = outputs) * op.weight.stride;
+      matmul(own, context);
+    }
+    return;
+  }
   const i64 width = op.x.width, step = context.shared().room_for(block_bytes(width) + sizeof(Product));
   for (i64 first = 0; first < op.x.rows; first += step) {
     const i64 rows = lesser(step, op.x.rows - first);

@@ -34,14 +34,9 @@ void add_rows(const AddRows& op, const Context& context) {
 }
 
 void rms_norm(const RmsNorm& op, const Context& context) {
+  const float* weight = op.weight ? op.weight.row(0) : nullptr;
   context.for_rows(op.x.rows, op.x.width, [&](i64 row) {
-    const float *x = op.x.row(row), *weight = op.weight ? op.weight.row(0) : nullptr;
-    float* out = op.out.row(row);
-    const float factor = inverse_rms(x, op.x.width, op.epsilon);
-    for_vectors(op.x.width, [&](i64 i, int count) {
-      const Floats normed = load_some(x + i, count) * factor;
-      store_some(out + i, weight ? normed * load_some(weight + i, count) : normed, count);
-    });
+    normalise_row(op.out.row(row), op.x.row(row), weight, op.x.width, op.epsilon);
   });
 }
 

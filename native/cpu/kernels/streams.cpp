@@ -32,20 +32,24 @@ void sinkhorn(Floats* mix, i64 rounds, float epsilon) {
 
 // Each lane takes one token.
 void stream_weights(const StreamWeights& op, const Context& context) {
-  context.for_rows(ceil_div(op.z.rows, kLanes), 4096, [&](i64 task) {
-    const i64 first = task * kLanes, count = lesser<i64>(kLanes, op.z.rows - first);
-    Floats z[kStreamWeights] = {};
-    for (i64 i = 0; i < op.z.width; ++i) {
-      for (i64 lane = 0; lane < count; ++lane) z[i][lane] = op.z.row(first + lane)[i];
-      z[i] = z[i] * op.scale.row(0)[lesser<i64>(i / kStreams, 2)] + op.base.row(0)[i];
+  // The norm is one factor for each row, so it can follow the product, and no normed copy is made.
+  matmul({op.out, op.streams, op.projection}, context);
+  context.for_rows(ceil_div(op.out.rows, kLanes), kLanes * op.streams.width, [&](i64 task) {
+    const i64 first = task * kLanes, count = lesser<i64>(kLanes, op.out.rows - first);
+    Floats z[kStreamWeights] = {}, norm{};
+    for (i64 lane = 0; lane < count; ++lane)
+      norm[lane] = inverse_rms(op.streams.row(first + lane), op.streams.width, op.norm_epsilon);
+    for (i64 i = 0; i < op.out.width; ++i) {
+      for (i64 lane = 0; lane < count; ++lane) z[i][lane] = op.out.row(first + lane)[i];
+      z[i] = z[i] * norm * op.scale.row(0)[lesser<i64>(i / kStreams, 2)] + op.base.row(0)[i];
     }
     for (int i = 0; i < kStreams; ++i) {
       z[i] = sigmoid(z[i]) + op.epsilon;
       z[kStreams + i] = 2.0f * sigmoid(z[kStreams + i]);
     }
-    if (op.z.width == kStreamWeights) sinkhorn(z + 2 * kStreams, op.rounds, op.epsilon);
-    for (i64 i = 0; i < op.z.width; ++i) {
-      for (i64 lane = 0; lane < count; ++lane) op.z.row(first + lane)[i] = z[i][lane];
+    if (op.out.width == kStreamWeights) sinkhorn(z + 2 * kStreams, op.rounds, op.epsilon);
+    for (i64 i = 0; i < op.out.width; ++i) {
+      for (i64 lane = 0; lane < count; ++lane) op.out.row(first + lane)[i] = z[i][lane];
     }
   });
 }
@@ -60,6 +64,7 @@ void read_streams(const ReadStreams& op, const Context& context) {
           fma(splat(read[j]), load_some(streams + j * width + i, count), sum);
       store_some(op.out.row(row) + i, sum, count);
     });
+    normalise_row(op.out.row(row), op.out.row(row), op.weight.row(0), width, op.epsilon);
   });
 }
 

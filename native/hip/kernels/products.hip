@@ -14,7 +14,8 @@ class TiledProduct {
         tokens_(min<u32>(group.rows - grid_x() * shape.tokens, shape.tokens)),
         first_weight_(grid_y() * shape.weight_rows),
         weight_rows_(min<u32>(op.weight.rows - first_weight_, shape.weight_rows)),
-        weights_(group.weights + first_weight_ * op.weight.stride) {}
+        weights_(group.weights + first_weight_ * op.weight.stride),
+        out_(group.out + grid_x() * shape.tokens * op.out_stride + 4 * first_weight_) {}
 
   DEVICE void run() {
     tiles().tables.fill(shape.threads);
@@ -104,7 +105,6 @@ class TiledProduct {
   }
 
   DEVICE void write() {
-    u8* out = op_.out.row<u8>(first_token_) + 4 * first_weight_;
     UNROLL for (u32 t = 0; t < kTokenFragments; ++t) {
       UNROLL for (u32 i = 0; i < 8; ++i) {
         const u32 token = token_fragment(t) + 2 * i + lane() / 16;
@@ -113,7 +113,7 @@ class TiledProduct {
         UNROLL for (u32 w = 0; w < kWeightFragments; ++w) {
           const u32 row = weight_fragment(w) + lane() % 16;
           if (row < weight_rows_)
-            store(out + (token * u32(op_.out.stride) + 4 * row), sums_[t][w][i] * scale);
+            store(out_ + (token * u32(op_.out_stride) + 4 * row), sums_[t][w][i] * scale);
         }
       }
     }
@@ -122,6 +122,7 @@ class TiledProduct {
   const Product& op_;
   const u32 first_token_, tokens_, first_weight_, weight_rows_;
   const u8* const weights_;
+  u8* const out_;
   Run<type> runs_[kThreadRuns];
   u32x4 pieces_[kThreadPieces];
   f32x8 sums_[kTokenFragments][kWeightFragments] = {};

@@ -6,9 +6,9 @@ namespace {
 
 template <class Value>
 DEVICE void stage(const Stage& op, Value value) {
-  const u32 width = op.x.width;
+  const u32 width = op.x.width, row = grid_y() * u32(op.x.rows) + grid_x();
   if (op.out.type == Type::F32) {
-    for (u32 i = thread(); i < width; i += 256) op.out.row(grid_x())[i] = value(i);
+    for (u32 i = thread(); i < width; i += 256) op.out.row(row)[i] = value(i);
     return;
   }
   float largest = 0;
@@ -18,11 +18,11 @@ DEVICE void stage(const Stage& op, Value value) {
   // The largest value lands between 2^14 and 2^15.
   const u32 exponent = min(max(bits_of(workgroup_max(largest)) >> 23, 15u), 254u);
   const float factor = float_of((268 - exponent) << 23);
-  if (thread() == 0) op.scales[grid_x()] = float_of((exponent - 14) << 23);
+  if (thread() == 0) op.scales[row] = float_of((exponent - 14) << 23);
   for (u32 i = 4 * thread(); i < u32(op.out.width); i += 1024) {
     float v[4];
     UNROLL for (u32 j = 0; j < 4; ++j) v[j] = value(min(i + j, width - 1)) * (i + j < width ? factor : 0);
-    store(op.out.row<u16>(grid_x()) + i, u32x2{to_halves(v[0], v[1]), to_halves(v[2], v[3])});
+    store(op.out.row<u16>(row) + i, u32x2{to_halves(v[0], v[1]), to_halves(v[2], v[3])});
   }
 }
 
@@ -30,6 +30,7 @@ DEVICE void stage(const Stage& op, Value value) {
 
 KERNEL(matmul_stage) {
   const float* x = op.x.row(op.pairs ? *op.pairs.row<u32>(grid_x()) / u32(op.weights.width) : grid_x());
+  x += grid_y() * op.x.width;
   stage(op, [&](u32 i) { return x[i]; });
 }
 
@@ -69,8 +70,9 @@ KERNEL(matmul_exact) {
     UNROLL for (int part = 0; part < 2; ++part) sums[part] += step[part];
   }
   if (row >= u32(op.weight.rows)) return;
+  u8* out = group.out + grid_x() * kExact.tokens * op.out_stride + 4 * row;
   UNROLL for (u32 t = 0; t < 16; ++t) {
-    if (t < tokens) op.out.row(first + t)[row] = sums[t / 8][t % 8];
+    if (t < tokens) store(out + t * op.out_stride, float(sums[t / 8][t % 8]));
   }
 }
 

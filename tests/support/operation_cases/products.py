@@ -27,6 +27,19 @@ def matmul(on, random, rows, pick, type, shape):
     return Result(on.get(out), lambda: x[pick] @ values().T, F32_NOISE if on.backend.exact else _INT8_NOISE)
 
 
+@cases(277, type=(Type.Q8_0, Type.F16), shape=[(3, 96, 37), (70, 160, 2)])
+def matmul_in_parts(on, random, rows, pick, type, shape):
+    parts, width, outputs = shape
+    weight, values = random.weights(on, type, parts * outputs, width)
+    x = random.normal(rows, parts, width)[pick]
+    on.backend.matmul(out := on.out(len(x), parts * outputs), on.put(x), weight)
+    return Result(
+        on.get(out),
+        lambda: np.einsum("rpw,pow->rpo", x, values().reshape(parts, outputs, width)),
+        F32_NOISE if on.backend.exact else _INT8_NOISE,
+    )
+
+
 @cases(61, type=QUANTISED)
 def matmul_of_inputs_that_need_no_rounding(on, random, rows, pick, type):
     weight, values = random.weights(on, type, 75, 768)

@@ -178,25 +178,32 @@ def pool(on, random, rows, pick, width, shape):
     return Result(on.get(out), lambda: [expected(*group) for group in groups])
 
 
-@cases(41, width=(4, 24), rounds=(1, 20))
-def stream_weights(on, random, rows, pick, width, rounds):
-    z, base, scale = (
-        random.normal(rows, width, deviation=3)[pick],
-        random.normal(1, width),
-        random.normal(1, 3),
-    )
-    on.backend.stream_weights(
-        out := on.put(z), on.put(base), on.put(scale[:, : 1 if width == 4 else 3]), rounds, 1e-3
-    )
-    parts = maths.stream_weights(z, base[0], scale[0], rounds, 1e-3)
-    return Result(on.get(out), lambda: np.hstack([part.reshape(len(z), -1) for part in parts]))
+@cases(41, count=(4, 24), rounds=(1, 20), shape=[(Type.F16, 1031)])
+@cases(41, count=[24], rounds=[20], shape=[(Type.F32, 1), (Type.BF16, 77), (Type.Q8_0, 72)])
+def stream_weights(on, random, rows, pick, count, rounds, shape):
+    type, width = shape
+    projection, values = random.weights(on, type, count, 4 * width)
+    # 8 bits hold these exactly. In the first rows the epsilon counts.
+    streams = random.integers(-127, 128, (rows, 4 * width)) / 64
+    streams[:, ::32] = 127 / 64
+    streams = (streams * 2.0 ** np.linspace(-9, 30, rows).round()[:, None])[pick]
+    base, scale = random.normal(1, count), random.normal(1, 3, deviation=2)
+    out, factors = on.out(len(streams), count), on.put(scale[:, : 1 if count == 4 else 3])
+    on.backend.stream_weights(out, on.put(streams), projection, on.put(base), factors, rounds, 1e-5, 1e-3)
+
+    def expected():
+        parts = maths.stream_weights(maths.norm(streams, 1e-5) @ values().T, base[0], scale[0], rounds, 1e-3)
+        return np.hstack([part.reshape(len(streams), -1) for part in parts])
+
+    return Result(on.get(out), expected)
 
 
 @cases(41, width=WIDTHS)
 def read_streams(on, random, rows, pick, width):
     streams, read = random.normal(rows, 4, width)[pick], random.normal(rows, 4)[pick]
-    on.backend.read_streams(out := on.out(len(read), width), on.put(streams), on.put(read))
-    return Result(on.get(out), lambda: (read[..., None] * streams).sum(1))
+    out, weight = on.out(len(read), width), random.normal(1, width)
+    on.backend.read_streams(out, on.put(streams), on.put(read), on.put(weight), 0.1)
+    return Result(on.get(out), lambda: weight * maths.norm((read[..., None] * streams).sum(1), 0.1))
 
 
 @cases(41, width=WIDTHS)

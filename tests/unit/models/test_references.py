@@ -97,7 +97,7 @@ def test_the_last_positions_of_a_256k_context(architecture):
             kind, layer, positions - start, chosen
         )
         blocks = engine.model.forward(
-            [Segment(state, tokens, start, context, start, start)], True, lambda: None
+            [Segment(state, tokens, start, context, start, start)], True, lambda _: None
         )
         logits = np.concatenate([block for _, block in blocks])
     assert np.abs(logits - expected).max() <= LARGEST_ERROR

@@ -43,7 +43,7 @@ _LOPSIDED = [
 def run_pass(engine, lengths, every_logit, cancel_at=None):
     """Each segment ends the context. All share one page of zeros, so their results mean nothing."""
     model, context = engine.model, engine.info.context
-    shape, tokens, pulses = model.state_shape, random_tokens(0, context, model.vocabulary), []
+    shape, tokens, pulses = model.state_shape, random_tokens(0, context, model.layout.vocabulary), []
     for page in range(shape.fixed_pages + 1):
         model.backend.zero(model.pages.tensor(page))
     segments = []
@@ -52,7 +52,7 @@ def run_pass(engine, lengths, every_logit, cancel_at=None):
         first = context - (length if every_logit else 1)
         segments.append(Segment(state, tokens, context - length, context, first, first))
 
-    def pulse():
+    def pulse(_):
         pulses.append(None)
         segments[0].cancelled |= len(pulses) == cancel_at
 

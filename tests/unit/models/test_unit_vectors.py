@@ -46,9 +46,15 @@ def test_number_formats(vectors, on, name, type):
 
 
 def test_stream_weights(vectors, on):
-    z = on.put(vectors["hc.z"])
+    """Each row's streams are a unit vector, which picks that row's z out of the projection."""
+    rows, width = len(vectors["hc.z"]), 4 * len(vectors["hc.z"])
+    streams, projection = (
+        np.eye(rows, width),
+        np.pad(vectors["hc.z"].T, ((0, 0), (0, width - rows))) / width**0.5,
+    )
+    constants = on.put(vectors["hc.base"][None]), on.put(vectors["hc.scale"][None])
     on.backend.stream_weights(
-        z, on.put(vectors["hc.base"][None]), on.put(vectors["hc.scale"][None]), 20, 1e-6
+        z := on.out(rows, 24), on.put(streams), on.put(projection), *constants, 20, 0, 1e-6
     )
     expected = np.hstack([vectors[f"hc.{part}"].reshape(z.rows, -1) for part in ("read", "write", "mix")])
     np.testing.assert_allclose(on.get(z), expected, rtol=0, atol=1e-5)

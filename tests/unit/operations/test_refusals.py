@@ -13,7 +13,6 @@ _ANY_ROWS = {
     "gelu": {0},
     "scale": {0},
     "add": {0},
-    "stream_weights": {0},
     "gather": {1},
     "route": {3},
     "add_rows": {0, 1, 2},

@@ -44,7 +44,11 @@ def logits(
     with open_engine(replace(settings, max_sequences=1)) as opened:
         blocks = opened.logits(tokens, images=images)
         first = next(blocks)  # a bad prompt is refused here, before the output is touched
-        header = {"descr": "<f4", "fortran_order": False, "shape": (len(tokens), opened.model.vocabulary)}
+        header = {
+            "descr": "<f4",
+            "fortran_order": False,
+            "shape": (len(tokens), opened.model.layout.vocabulary),
+        }
         try:
             with output.open("wb") as file:
                 np.lib.format.write_array_header_1_0(file, header)

@@ -73,7 +73,8 @@ def _one_form() -> Iterator[tuple[Any, ...]]:
     yield row_cases.route, Scoring.SOFTMAX, 7, 13, 8
     yield row_cases.pool, 5, 1101, 2, False
     yield row_cases.pool, 5, 70, 4, True
-    yield from ((row_cases.stream_weights, 5, width) for width in (24, 4))
+    yield row_cases.stream_weights, Type.F16, 5, 24, 301
+    yield row_cases.stream_weights, Type.Q8_0, 5, 4, 72
     yield row_cases.streams, 5, 1101
     yield row_cases.engram_gate, 5, 300
 
@@ -83,6 +84,7 @@ def _two_forms() -> Iterator[tuple[Any, ...]]:
     for type in WEIGHT_TYPES:
         yield row_cases.matmul, type, 21, 75, _ragged_width(type)
     yield row_cases.matmul, Type.F16, 5, 19, 203
+    yield row_cases.matmul, Type.Q8_0, 21, 75, 96, 3
     yield row_cases.experts, (Type.IQ2_XXS, Type.IQ2_XXS, Type.Q2_K), 5, 3, 256, 512
     yield row_cases.experts, (Type.Q8_0, Type.F16, Type.F32), 19, 4, 96, 37
     yield state_cases.attention, Type.F16, 13, 6, 2, 48

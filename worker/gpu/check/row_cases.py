@@ -78,9 +78,9 @@ def swiglu(o: Operands, rows: int, width: int) -> Rows:
     return np.hstack([o.read(out), o.read(gate)])
 
 
-def matmul(o: Operands, type: Type, rows: int, outputs: int, width: int) -> Rows:
+def matmul(o: Operands, type: Type, rows: int, outputs: int, width: int, parts: int = 1) -> Rows:
     """Rows lie far above and below the range of F16."""
-    x = o.normal(rows, width) * np.exp2(o.random.integers(-40, 40, (rows, 1)), dtype=np.float32)
+    x = o.normal(rows, parts * width) * np.exp2(o.random.integers(-40, 40, (rows, 1)), dtype=np.float32)
     x[rows // 2] = 0
     out = o.output(rows, outputs)
     o.backend.matmul(out, o.rows(x), o.weights(type, outputs, width))
@@ -129,15 +129,16 @@ def pool(o: Operands, rows: int, width: int, ratio: int, overlap: bool) -> Rows:
     return o.read(out)
 
 
-def stream_weights(o: Operands, rows: int, width: int) -> Rows:
-    z, scale = o.input(rows, width, 2), o.tensor([[0.7, 1.3, 0.9][: 1 if width == 4 else 3]])
-    o.backend.stream_weights(z, o.tensor(o.normal(1, width)), scale, 20, 1e-6)
-    return o.read(z)
+def stream_weights(o: Operands, type: Type, rows: int, count: int, width: int) -> Rows:
+    out, scale = o.output(rows, count), o.tensor([[0.7, 1.3, 0.9][: 1 if count == 4 else 3]])
+    x, projection = o.input(rows, 4 * width, 1e6), o.weights(type, count, 4 * width)
+    o.backend.stream_weights(out, x, projection, o.tensor(o.normal(1, count)), scale, 20, 1e11, 1e-6)
+    return o.read(out)
 
 
 def streams(o: Operands, rows: int, width: int) -> Rows:
     x, out = o.input(rows, 4 * width), o.output(rows, width)
-    o.backend.read_streams(out, x, o.input(rows, 4))
+    o.backend.read_streams(out, x, o.input(rows, 4), o.tensor(o.normal(1, width)), 0.1)
     o.backend.write_streams(x, out, o.input(rows, 24))
     return np.hstack([o.read(out), o.read(x)])
 

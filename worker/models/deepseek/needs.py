@@ -1,23 +1,28 @@
-"""The scratch that a DeepSeek pass takes."""
+"""The memory that a DeepSeek pass takes."""
 
 from haloq.native import row_bytes
 from haloq.worker.models.batch import TILE_ROWS
-from haloq.worker.models.deepseek.model import STEP_WEIGHTS
 from haloq.worker.models.deepseek.state import StateMap
 from haloq.worker.models.layouts import DeepseekLayout
 from haloq.worker.models.layouts.deepseek import STREAMS
 from haloq.worker.models.mixture import mixture_scratch_bytes
-from haloq.worker.models.model import common_scratch_bytes
+from haloq.worker.models.needs import StateShape
+
+STEP_WEIGHTS = STREAMS * (STREAMS + 2)
 
 
-def scratch_bytes(layout: DeepseekLayout, state: StateMap, tokens: int, sequences: int, context: int) -> int:
+def shape_of_state(layout: DeepseekLayout, packed: bool) -> StateShape:
+    return StateMap(layout, packed).shape
+
+
+def scratch_bytes(layout: DeepseekLayout, packed: bool, tokens: int, sequences: int, context: int) -> int:
     width, tile_rows = layout.width, min(tokens, TILE_ROWS)
     in_pass = (STREAMS + 2) * width + STEP_WEIGHTS + layout.index_top_k + 2 * layout.experts_used
     if context > layout.candidate_blocks * layout.candidate_block_size:
         in_pass += layout.candidate_blocks
 
     # The parts of a layer take turns, so the largest counts.
-    memory = 12 * layout.head_size + 14 * layout.index_head_size + 2 * layout.rope_size + 64
+    memory = 16 * layout.head_size + 18 * layout.index_head_size + 2 * layout.rope_size + 64
     indexer = 3 * layout.index_heads * layout.index_head_size + layout.index_heads
     heads = 2 * layout.heads * layout.head_size + layout.output_groups * layout.output_rank
     in_tile = max(
@@ -29,12 +34,8 @@ def scratch_bytes(layout: DeepseekLayout, state: StateMap, tokens: int, sequence
         layout.index_top_k + layout.candidate_blocks,
     )
     recent = [0] * layout.layers
-    for (_, layer), region in state.recent.items():
+    for (_, layer), region in StateMap(layout, packed).recent.items():
         recent[layer] += min(sequences, tile_rows) * region.rows * row_bytes(region.type, region.width)
 
     layer_bytes = max(4 * tile_rows * in_tile + max(recent), mixture_scratch_bytes(layout, tokens))
-    return (
-        4 * tokens * in_pass
-        + layer_bytes
-        + common_scratch_bytes(layout, state.shape, tokens, sequences, context)
-    )
+    return 4 * tokens * in_pass + layer_bytes

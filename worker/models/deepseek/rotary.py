@@ -1,11 +1,47 @@
-"""DeepSeek's rotary frequencies."""
+"""DeepSeek's rotary positions, which turn the last values of a head."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from haloq.native import Backend, Tensor, rotary_angles
+from haloq.worker.models.batch import Tile
 from haloq.worker.models.layouts import DeepseekLayout
+from haloq.worker.models.scratch import Scratch
+
+
+class Rotation(NamedTuple):
+    """By each row's position, in place."""
+
+    backend: Backend
+    angles: Tensor
+
+    def apply(self, x: Tensor, head_size: int) -> Tensor:
+        self.backend.rotate(x, self.angles, head_size, head_size - self.angles.width, False)
+        return x
+
+    def undo(self, x: Tensor, head_size: int) -> None:
+        self.backend.rotate(x, self.angles, head_size, head_size - self.angles.width, True)
+
+
+class Rotary:
+    def __init__(self, layout: DeepseekLayout, backend: Backend, scratch: Scratch) -> None:
+        self._ratios, self._backend, self._scratch = layout.ratios, backend, scratch
+        self._frequencies = {compressed: frequencies(layout, compressed) for compressed in (False, True)}
+
+    def of(self, layer: int, tile: Tile) -> Rotation:
+        return self._at(layer, tile.positions)
+
+    def of_groups(self, layer: int, tile: Tile) -> Rotation:
+        """For the groups that the tile completes. A group has the position of its first token."""
+        ends, ratio = tile.positions + 1, self._ratios[layer]
+        return self._at(layer, ends[ends % ratio == 0] - ratio)
+
+    def _at(self, layer: int, positions: NDArray[np.int32]) -> Rotation:
+        angles = rotary_angles(positions, self._frequencies[self._ratios[layer] > 0])
+        return Rotation(self._backend, self._scratch.put(angles))
 
 
 def frequencies(layout: DeepseekLayout, compressed: bool) -> NDArray[np.float32]:

@@ -1,0 +1,120 @@
+"""The jobs in an engine, from submission to outcome, and the part that each has in the present step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haloq.api.errors import RequestError
+from haloq.worker.engine.checkpoints import Checkpoints
+from haloq.worker.engine.counters import Counters
+from haloq.worker.engine.job import Image, Job, Outcome
+from haloq.worker.engine.scheduler import Run, Step
+from haloq.worker.engine.seats import Seats
+from haloq.worker.engine.sequence import Sequence
+from haloq.worker.models.batch import Segment
+
+
+class Roster:
+    def __init__(self, seats: Seats, checkpoints: Checkpoints | None, counters: Counters) -> None:
+        self._seats, self._checkpoints, self._counters = seats, checkpoints, counters
+        self._ended: list[Sequence] = []  # they keep their pages until the step is over
+        self.jobs: dict[str, list[Sequence]] = {}
+        self.outcomes: list[Outcome] = []
+        self.in_step: dict[Sequence, Segment] = {}
+
+    def add(self, job: Job) -> None:
+        if job.id in self.jobs:
+            raise ValueError(f"the job {job.id} is already running")
+        if self._checkpoints:
+            self._checkpoints.resume_answers(job)
+        sequences = [Sequence(job, choice) for choice in job.choices if not choice.finished]
+        self.jobs[job.id] = sequences
+        self._seats.waiting.extend(sequences)
+        if job.choices[0].finished:  # it came back whole from a checkpoint
+            self._counters.cached_tokens += len(job.prompt)
+        if not sequences:
+            self._finish(job)
+
+    def cancel(self, job_id: str) -> None:
+        for sequence in self.jobs.pop(job_id, []):
+            self._end(sequence)
+            if segment := self.in_step.get(sequence):
+                segment.cancelled = True
+        if not self.in_step:
+            self._release([])
+
+    @contextmanager
+    def running(self, step: Step) -> Iterator[dict[Segment, Run]]:
+        """If the step is broken off, states that it has half written are dropped, and their work waits."""
+        runs = {_segment(run): run for run in step.runs}
+        self.in_step = {run.sequence: segment for segment, run in runs.items()}
+        torn = [] if self._seats.pool.rewinds else list(self.in_step)
+        try:
+            yield runs
+            torn = []
+            for sequence, segment in self.in_step.items():
+                if segment.error and not sequence.ended:
+                    self._finish(sequence.job, segment.error)
+        finally:
+            self.in_step = {}
+            self._release(torn)
+
+    def sample(self, sequence: Sequence, logits: NDArray[np.float32]) -> None:
+        if sequence.ended:
+            return
+        try:
+            sequence.choice.sample(logits)
+        except RequestError as error:
+            self._finish(sequence.job, error)
+            return
+        self._counters.decode_tokens += 1
+        sequence.append(sequence.choice.tokens[-1])
+        if sequence.choice.finished:
+            self._end(sequence)
+            if all(each.ended for each in self.jobs[sequence.job.id]):
+                self._finish(sequence.job)
+
+    def take_outcomes(self) -> list[Outcome]:
+        outcomes, self.outcomes = self.outcomes, []
+        return outcomes
+
+    def coming_images(self) -> Iterator[Image]:
+        for sequence in chain(self._seats.seated, self._seats.waiting):
+            for image in sequence.job.images:
+                if image.starts[-1] >= sequence.position:
+                    yield image
+
+    def count_levels(self) -> None:
+        self._counters.running_sequences = len(self._seats.seated)
+        self._counters.waiting_jobs = len({sequence.job for sequence in self._seats.waiting})
+
+    def _finish(self, job: Job, error: RequestError | None = None) -> None:
+        sequences = self.jobs.pop(job.id)
+        for sequence in sequences:
+            self._end(sequence)
+        if self._checkpoints:
+            self._checkpoints.forget(job)
+        cached_tokens = sequences[0].cached_tokens if sequences and sequences[0].is_first else len(job.prompt)
+        self.outcomes.append(Outcome(job, cached_tokens, error))
+
+    def _end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        self._ended.append(sequence)
+
+    def _release(self, torn: list[Sequence]) -> None:
+        if self._ended or torn:
+            self._seats.release(self._ended, torn)
+            self._ended = []
+        self.count_levels()
+
+
+def _segment(run: Run) -> Segment:
+    sequence = run.sequence
+    assert sequence.state
+    first_needed, last = run.horizon - 1, len(sequence.tokens) - 1
+    return Segment(
+        sequence.state, sequence.tokens, run.start, run.stop, first_needed, last, sequence.job.images
+    )
