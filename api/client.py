@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
-from haloq.api.errors import HaloqError
+from haloq.api.errors import HaloqError, StoreError, StoreFullError
 from haloq.api.feeding import Window
 from haloq.api.results import Result
 from haloq.api.sources.jsonl import JsonlSource
@@ -15,7 +15,7 @@ from haloq.api.sources.recipe import layout_of
 from haloq.api.sources.source import Request, Source
 from haloq.api.status import Batch, Worker
 from haloq.api.store.batches import KEEP_SECONDS, Batches
-from haloq.api.store.connection import Connection, StoreError, StoreFullError
+from haloq.api.store.connection import Connection
 from haloq.api.store.leases import live_workers
 from haloq.api.wakeups import wake_workers
 

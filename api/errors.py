@@ -13,3 +13,22 @@ class RequestError(HaloqError):
         self.message = message
         self.code = code
         self.param = param
+
+
+class NotFoundError(HaloqError):
+    """There is no such batch, file or schedule."""
+
+
+class StoreError(HaloqError):
+    """Redis cannot be reached, or refuses. The same call may work later."""
+
+
+class StoreFullError(StoreError):
+    """Redis has no room for more."""
+
+
+class NewerFormatError(HaloqError):
+    """Stored data is left alone, since a later release wrote it."""
+
+    def __init__(self, subject: str, found: object, known: int, remedy: str = "upgrade haloq") -> None:
+        super().__init__(f"{subject} is in format {found}, and this haloq reads format {known}: {remedy}")

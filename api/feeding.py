@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from haloq.api.errors import HaloqError
+from haloq.api.errors import HaloqError, StoreFullError
 from haloq.api.results import Failure, Result
 from haloq.api.sources.source import Request
 from haloq.api.store.batches import Batches, Line
-from haloq.api.store.connection import SUBMISSION_SHARE, StoreFullError
+from haloq.api.store.connection import SUBMISSION_SHARE
 from haloq.api.store.records import PackedRequest, pack_result
 from haloq.api.store.routes import Router
 from haloq.api.wakeups import wake_workers
@@ -38,12 +38,12 @@ class Feeder:
     """Give it the batch's items from the first on. It skips those that an earlier attempt stored."""
 
     def __init__(
-        self, batches: Batches, batch_id: str, window: Window | None = None, any_model: bool = False
+        self, batches: Batches, batch_id: str, window: Window | None = None, any_worker: bool = False
     ) -> None:
         self._batches = batches
         self._batch_id = batch_id
         self._window = window
-        self._router = Router(any_model)
+        self._router = Router(any_worker)
         self._stored = batches.status(batch_id).total
         self.position = 0  # of the next item
         self._start_at = time.monotonic() + _SLOW_SOURCE_SECONDS

@@ -9,8 +9,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from haloq.api.errors import HaloqError, RequestError
-from haloq.api.store.connection import NotFoundError, StoreError, StoreFullError
+from haloq.api.errors import HaloqError, NotFoundError, RequestError, StoreError, StoreFullError
 
 
 class AsciiJsonResponse(Response):

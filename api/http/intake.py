@@ -7,13 +7,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 
-from haloq.api.errors import HaloqError
+from haloq.api.errors import HaloqError, StoreError, StoreFullError
 from haloq.api.feeding import BatchEndedError
 from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.sources.source import BadLine, Request
 from haloq.api.status import Refusal
 from haloq.api.store.batches import Batches
-from haloq.api.store.connection import StoreError, StoreFullError
 from haloq.api.store.files import Files
 from haloq.api.submission import submit_items
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
-from haloq.api.errors import HaloqError
+from haloq.api.errors import HaloqError, StoreError
 from haloq.api.feeding import BatchEndedError, Window
 from haloq.api.results import Result
 from haloq.api.schedules.plan import FAILED, Plan, make_plan
@@ -17,7 +17,6 @@ from haloq.api.schedules.store import Charge, NotInChargeError
 from haloq.api.sheet import Sheet
 from haloq.api.status import Batch
 from haloq.api.store.batches import Batches
-from haloq.api.store.connection import StoreError
 from haloq.api.submission import submit_items
 
 KEEP_SECONDS = 7 * 86400  # the results are in a file by then

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from haloq.api.errors import HaloqError
+from haloq.api.errors import NewerFormatError
 from haloq.api.schedules.timetable import Timetable
 from haloq.api.sources.recipe import Recipe
 
@@ -31,8 +31,8 @@ class Schedule:
     @classmethod
     def of_stored(cls, text: str | bytes) -> "Schedule":
         fields = json.loads(text)
-        if fields.pop("version") != FORMAT_VERSION:
-            raise HaloqError(f"the schedule {fields['name']} is of another release of haloq: add it again")
+        if (version := fields.pop("version")) != FORMAT_VERSION:
+            raise NewerFormatError(f"the schedule {fields.get('name')}", version, FORMAT_VERSION)
         parts = {"recipe": Recipe.of_fields(fields["recipe"]), "timetable": Timetable(**fields["timetable"])}
         return cls(**fields | parts)
 

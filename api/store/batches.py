@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
-from haloq.api.errors import HaloqError
+from haloq.api.errors import HaloqError, NotFoundError
 from haloq.api.results import Failure, Result
 from haloq.api.status import Batch, Counts, Queue, Refusal, ResultKind
 from haloq.api.store import records
-from haloq.api.store.connection import Connection, NotFoundError
+from haloq.api.store.connection import Connection
 
 KEEP_SECONDS = 30 * 86400
 PRIORITIES = range(-100, 101)

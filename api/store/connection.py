@@ -13,24 +13,12 @@ import redis
 from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
-from haloq.api.errors import HaloqError
+from haloq.api.errors import HaloqError, NewerFormatError, StoreError, StoreFullError
 
 FORMAT_VERSION = 1
 # The rest of the memory is for the results of what was accepted.
 SUBMISSION_SHARE = 0.6
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", socket.gethostname())
-
-
-class StoreError(HaloqError):
-    """Redis cannot be reached, or refuses. The same call may work later."""
-
-
-class StoreFullError(StoreError):
-    """Redis has no room for more."""
-
-
-class NotFoundError(HaloqError):
-    """There is no such batch or file."""
 
 
 class Connection:
@@ -124,14 +112,12 @@ class Connection:
         return found
 
     def _check_format(self) -> None:
-        stored = self._redis.get("haloq:format")
+        stored: Any = self._redis.get("haloq:format")
         if stored is None:
             self._redis.set("haloq:format", FORMAT_VERSION, nx=True)
         elif stored != str(FORMAT_VERSION).encode():
-            raise HaloqError(
-                f"Redis at {self.address} holds data in format {stored!r}, and this haloq reads format "
-                f"{FORMAT_VERSION}: use the same release everywhere, or another database"
-            )
+            subject, found = f"the data of Redis at {self.address}", stored.decode(errors="replace")
+            raise NewerFormatError(subject, found, FORMAT_VERSION, "upgrade haloq, or use another database")
         self._format_checked = True
 
 

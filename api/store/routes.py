@@ -16,12 +16,12 @@ REMEMBERED_PREFIXES = 2**15
 class Router:
     """Gives the requests of one batch their place in line. Those with a common prefix get the same place."""
 
-    def __init__(self, any_model: bool = False) -> None:
-        self._any_model = any_model
+    def __init__(self, any_worker: bool = False) -> None:
+        self._any_worker = any_worker
         self._places: dict[bytes, int] = {}
 
     def route(self, request: Request, position: int) -> dict[str, Any]:
-        model = "" if self._any_model else request.body.get("model") or ""
+        model = "" if self._any_worker else request.body.get("model") or ""
         text = "".join(_pieces(request.body.get("messages") or request.body.get("prompt")))
         route = {"model": model, "order": position, "tokens": len(text) // CHARACTERS_PER_TOKEN + 1}
         # A power of two, so that questions of different lengths cut their document at the same point.

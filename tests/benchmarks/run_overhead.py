@@ -3,6 +3,7 @@
 python tests/benchmarks/run_overhead.py [--model M] [--rounds N] [--requests N]
 
 A request has 128 + 32 tokens. The yardstick loads the model and runs the same requests with no queue.
+A first round, which is not counted, compiles the modules.
 """
 
 import argparse
@@ -10,7 +11,6 @@ import random
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -54,17 +54,17 @@ def main():
     ]
     lines = [{"custom_id": str(n), "url": "/v1/completions", "body": body} for n, body in enumerate(bodies)]
     seconds = {"engine": [], "run": []}
-    for _ in range(arguments.rounds):
+    for _ in range(1 + arguments.rounds):
         for way, samples in seconds.items():
             with tempfile.TemporaryDirectory() as scratch, Haloq(Path(scratch)) as haloq:
-                source, began = write_jsonl(Path(scratch) / "in.jsonl", lines), time.perf_counter()
+                source, output = write_jsonl(Path(scratch) / "in.jsonl", lines), Path(scratch) / "out.jsonl"
                 if way == "run":
-                    haloq("run", source, "--model", model, "--output", Path(scratch) / "out.jsonl")
+                    samples.append(haloq.seconds_for("run", source, "--model", model, "--output", output))
                 else:
-                    haloq(model, source, program=[sys.executable, "-P", "-c", ENGINE_ALONE])
-                samples.append(time.perf_counter() - began)
+                    program = [sys.executable, "-P", "-c", ENGINE_ALONE]
+                    samples.append(haloq.seconds_for(model, source, program=program))
                 print(f"{way}: {samples[-1]:.2f} s", flush=True)
-    engine, run = (statistics.median(samples) for samples in seconds.values())
+    engine, run = (statistics.median(samples[1:]) for samples in seconds.values())
     print(f"median: {run - engine:+.2f} s, {run / engine - 1:+.1%}")
 
 

@@ -174,6 +174,15 @@ class Haloq:
     def __call__(self, *arguments, status=0, **options):
         return self.start(*arguments, **options).finish(status)
 
+    def seconds_for(self, *arguments, **options):
+        """From start to exit, for benchmarks. Modules keep their compiled form, as installed ones do."""
+        began = time.perf_counter()
+        command = self.start(*arguments, env={"PYTHONDONTWRITEBYTECODE": ""}, **options)
+        command.process.wait()  # with a time limit it would poll
+        seconds = time.perf_counter() - began
+        command.finish()
+        return seconds
+
     def worker(self, url, model, *arguments, **options):
         return self.start("worker", "--redis", url, "--model", model, "--threads", 1, *arguments, **options)
 

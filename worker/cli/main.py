@@ -1,17 +1,12 @@
-"""The entry point: gathers the commands, applies the settings file, and words errors."""
+"""The entry point. It words errors, and imports little, so that `run` can start its worker first."""
 
-import importlib
+import gc
 import os
-import pkgutil
 import signal
 import sys
-from typing import Annotated
-
-import typer
 
 from haloq.api.errors import HaloqError
-from haloq.worker.cli import commands
-from haloq.worker.cli.config import apply_settings_file
+from haloq.worker.cli.config import read_settings_file
 
 EXIT_NOTHING_RAN = 2
 
@@ -20,8 +15,7 @@ def main() -> None:
     # A shell starts background commands with SIGINT ignored, and `kill -INT` should stop those too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        command = typer.main.get_command(_gather_commands())
-        command(prog_name="haloq", default_map=apply_settings_file(command))
+        _obey()
     except HaloqError as error:
         _fail(str(error))
     except ModuleNotFoundError as error:
@@ -32,32 +26,21 @@ def main() -> None:
         # The reader, such as `head`, has had enough. Keep the final flush from complaining.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+    finally:
+        gc.freeze()  # or the interpreter would search every module for cycles as it exits
 
 
-def _gather_commands() -> typer.Typer:
-    app = typer.Typer(
-        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-    )
-    app.callback()(_root)
-    for module in pkgutil.iter_modules(commands.__path__):
-        app.add_typer(importlib.import_module(f"{commands.__name__}.{module.name}").app)
-    return app
+def _obey() -> None:
+    settings_file, worker = read_settings_file(), None
+    if sys.argv[1:2] == ["run"] and "--help" not in sys.argv and sys.platform == "linux":
+        # The engine's imports take as long as ours and the reading of the options, so they go side by side.
+        from haloq.worker.local.local_worker import LocalWorker
 
+        worker = LocalWorker()
+    from haloq.worker.cli.commands import all_commands
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"haloq {version('haloq')}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Batch inference for models larger than memory."""
+    command = all_commands()
+    command(prog_name="haloq", default_map=settings_file.defaults(command), obj=worker)
 
 
 def _fail(message: str) -> None:

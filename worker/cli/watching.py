@@ -4,8 +4,8 @@ import time
 from typing import Self
 
 from haloq.api.client import Client
+from haloq.api.errors import StoreError
 from haloq.api.status import Batch
-from haloq.api.store.connection import StoreError
 from haloq.worker.cli.progress import Progress, say, summary
 
 

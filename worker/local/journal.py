@@ -9,17 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from haloq.api.errors import NewerFormatError
 from haloq.api.results import Result
 from haloq.api.sources.source import Request
 from haloq.api.store.records import pack_result, unpack_result
 
 FORMAT_VERSION = 1
 KEEP_SECONDS = 30 * 86400
-_FILE_NAME = f"journal-{FORMAT_VERSION}.sqlite"
+_FILE_NAME = "journal.sqlite"
 
-_SCHEMA = """
+_SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
+PRAGMA user_version = {FORMAT_VERSION};
 -- A key is a digest of all that decides an answer: the request, the model, the build and the settings.
 CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, result BLOB NOT NULL, used_at REAL NOT NULL);
 -- The lines of the latest attempt in input order, and the place in its batch of those that were queued.
@@ -30,7 +32,7 @@ CREATE TABLE IF NOT EXISTS attempt (batch_id TEXT, submitted_at REAL, fingerprin
 """
 
 
-class Attempt(NamedTuple):
+class AttemptRecord(NamedTuple):
     batch_id: str
     submitted_at: float  # of the first attempt, since a prompt may print the date
     fingerprint: str
@@ -41,6 +43,7 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self._database = sqlite3.connect(folder / _FILE_NAME)
+        self._refuse_newer("main", folder)
         self._database.executescript(_SCHEMA)
         self._handed_out = 0
 
@@ -48,9 +51,9 @@ class Journal:
         self._database.commit()
         self._database.close()
 
-    def unfinished_attempt(self) -> Attempt | None:
+    def unfinished_attempt(self) -> AttemptRecord | None:
         row = self._database.execute("SELECT * FROM attempt").fetchone()
-        return Attempt(*row) if row else None
+        return AttemptRecord(*row) if row else None
 
     def has_answers(self) -> bool:
         return self._database.execute("SELECT 1 FROM answers LIMIT 1").fetchone() is not None
@@ -59,11 +62,12 @@ class Journal:
         """Those of another run, if there was one."""
         if (folder / _FILE_NAME).exists():
             self._database.execute("ATTACH ? AS other", (os.fsencode(folder / _FILE_NAME),))
+            self._refuse_newer("other", folder)
             with self._database:
                 self._database.execute("INSERT OR IGNORE INTO answers SELECT * FROM other.answers")
             self._database.execute("DETACH other")
 
-    def begin(self, attempt: Attempt) -> None:
+    def begin(self, attempt: AttemptRecord) -> None:
         with self._database:
             self._database.execute("DELETE FROM lines")
             self._database.execute("DELETE FROM attempt")
@@ -121,6 +125,12 @@ class Journal:
             self._handed_out = number
             yield replace(unpack_result(record), **json.loads(names))
         rows.close()
+
+    def _refuse_newer(self, database: str, folder: Path) -> None:
+        (version,) = self._database.execute(f"PRAGMA {database}.user_version").fetchone()
+        if version > FORMAT_VERSION:
+            remedy = "upgrade haloq, or add --fresh to start again"
+            raise NewerFormatError(f"the run in {folder}", version, FORMAT_VERSION, remedy)
 
 
 def _names(item: Request | Result) -> str:

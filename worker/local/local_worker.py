@@ -1,70 +1,69 @@
-"""The one worker of a run: its handle, and the program of its process."""
+"""A run's handle on its one worker."""
 
-import logging
-import os
 import pickle
 import subprocess
-import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from haloq.api.errors import HaloqError
-from haloq.worker.service.children import describe_exit, python_command, start_child, stop_child
-from haloq.worker.service.engine_process import EngineProcess
-from haloq.worker.service.settings import WorkerSettings
+from haloq.worker.service.children import describe_exit, python_command, start_child
+
+if TYPE_CHECKING:
+    from haloq.worker.service.settings import WorkerSettings
 
 MOST_STARTS = 4
-_REFUSED = 2
+EXIT_REFUSED = 2  # the worker has then written the reason to its standard output
+_STOP_SECONDS = 10.0
 
 
 class LocalWorker:
-    """Its processes start at once, so that their imports overlap the run's. They load nothing until asked."""
+    """Its processes start at once, and do their imports. They load nothing until `keep_running`."""
 
-    def __init__(self, log_path: Path) -> None:
-        self._log_path = log_path
+    def __init__(self) -> None:
         self._starts = 0
+        self._log_copier: threading.Thread | None = None  # set once the process has its settings
         self._process = self._start()
 
-    def keep_running(self, settings: WorkerSettings) -> None:
+    def keep_running(self, settings: "WorkerSettings", log_path: Path) -> None:
         """Also after it was killed. Raises `HaloqError` with its message if it cannot work."""
-        if (status := self._process.poll()) is not None:
-            assert self._process.stdout
-            if status == _REFUSED:
+        if self._log_copier and (status := self._process.poll()) is not None:
+            self._log_copier.join(_STOP_SECONDS)
+            if status == EXIT_REFUSED:
+                assert self._process.stdout
                 message = self._process.stdout.read().decode(errors="replace")
-                has_trace = b"  File " in self._log_path.read_bytes()
-                raise HaloqError(f"{message}: see {self._log_path}" if has_trace else message)
+                has_trace = b"  File " in log_path.read_bytes()
+                raise HaloqError(f"{message}: see {log_path}" if has_trace else message)
             if self._starts >= MOST_STARTS:
-                raise HaloqError(f"the worker ended with {describe_exit(status)}: see {self._log_path}")
-            self._process = self._start()
-        if self._process.stdin and not self._process.stdin.closed:
+                raise HaloqError(f"the worker ended with {describe_exit(status)}: see {log_path}")
+            self._process, self._log_copier = self._start(), None
+        if not self._log_copier:
+            self._log_copier = threading.Thread(target=self._copy_log, args=[log_path], daemon=True)
+            self._log_copier.start()
+            assert self._process.stdin
             with suppress(BrokenPipeError), self._process.stdin as pipe:
                 pickle.dump(settings, pipe)
 
     def close(self) -> None:
-        stop_child(self._process, patience_seconds=10)
+        self._process.terminate()
+        if self._log_copier:
+            self._log_copier.join(_STOP_SECONDS)  # the log ends when the worker and its engine have
+        self._process.kill()
+        self._process.wait()
 
     def _start(self) -> "subprocess.Popen[bytes]":
         self._starts += 1
-        with self._log_path.open("wb" if self._starts == 1 else "ab") as log:
-            command = python_command("haloq.worker.local.local_worker")
-            return start_child(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        return start_child(python_command("haloq.worker.local.worker_child"), **pipes)
 
-
-def main() -> None:
-    engine = EngineProcess()
-    from haloq.worker.service import result_log
-    from haloq.worker.service.dispatcher import Dispatcher
-    from haloq.worker.service.logs import start_logging
-
-    start_logging()
-    result_log.log.setLevel(logging.WARNING)  # the output file has every result
-    try:
-        Dispatcher(pickle.load(sys.stdin.buffer), engine).run()
-    except HaloqError as error:
-        sys.stdout.buffer.write(str(error).encode(errors="replace"))
-        sys.exit(_REFUSED)
-    os._exit(0)  # the run is waiting, and tearing down Celery's modules would only take time
-
-
-if __name__ == "__main__":
-    main()
+    def _copy_log(self, path: Path) -> None:
+        """The worker starts before the run knows its folder, so it logs to a pipe."""
+        assert self._process.stderr
+        with suppress(OSError):
+            if self._starts == 1:
+                path.write_bytes(b"")
+        with self._process.stderr as lines:
+            for line in lines:
+                with suppress(OSError), path.open("ab") as log:  # a full disk must not block the worker
+                    log.write(line)

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -32,8 +32,22 @@ def redis_binary() -> str:
 
 
 @contextmanager
-def embedded_redis(folder: Path, maxmemory_bytes: int) -> Iterator[str]:
-    """Yields the URL. The data stays in `folder`, for the next start."""
+def embedded_redis(folder: Path, maxmemory_bytes: int, keep_data: bool) -> Iterator[str]:
+    """Yields the URL. The data stays in `folder`, for a later start with `keep_data`."""
+    with ExitStack() as stack:
+        url = None
+        if keep_data:
+            # Its file may be damaged, or another server's. The journal has all but the latest results.
+            with suppress(HaloqError):
+                url = stack.enter_context(_server(folder, maxmemory_bytes))
+        if url is None:
+            shutil.rmtree(folder, ignore_errors=True)
+            url = stack.enter_context(_server(folder, maxmemory_bytes))
+        yield url
+
+
+@contextmanager
+def _server(folder: Path, maxmemory_bytes: int) -> Iterator[str]:
     folder.mkdir(mode=0o700, exist_ok=True)
     log_path = folder / "log"
     with _socket_path(folder) as socket_path, log_path.open("wb") as log:
@@ -45,6 +59,7 @@ def embedded_redis(folder: Path, maxmemory_bytes: int) -> Iterator[str]:
             "appendonly": "yes",
             "maxmemory": maxmemory_bytes,
             "maxmemory-policy": "noeviction",
+            "notify-keyspace-events": "Ks",  # of sets: see `Attempt`
         }
         arguments = [text for name, value in options.items() for text in (f"--{name}", str(value))]
         server = start_child(

@@ -30,14 +30,5 @@ def python_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
-def stop_child(process: "subprocess.Popen[bytes]", patience_seconds: float) -> None:
-    process.terminate()
-    try:
-        process.wait(patience_seconds)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
-
-
 def describe_exit(status: int) -> str:
     return f"exit status {status}" if status >= 0 else f"signal {-status} ({signal.strsignal(-status)})"

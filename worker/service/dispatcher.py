@@ -8,16 +8,16 @@ import signal
 import socket
 import time
 
+from haloq.api.errors import StoreError
 from haloq.api.results import Result
 from haloq.api.status import Worker, WorkerState
-from haloq.api.store.connection import Connection, StoreError
+from haloq.api.store.connection import Connection
 from haloq.api.store.leases import LeasedRequest, Leases
 from haloq.monitoring.work import Vitals, WorkMetrics
 from haloq.worker.service import messages
-from haloq.worker.service.engine_process import EngineEvent, EngineProcess, Exited
+from haloq.worker.service.engine_process import EngineEvent, Exited
 from haloq.worker.service.holdings import Holdings
 from haloq.worker.service.result_log import log_result
-from haloq.worker.service.settings import WorkerSettings
 from haloq.worker.service.supervisor import Supervisor
 from haloq.worker.service.wake_consumer import consume_wakeups
 
@@ -31,15 +31,14 @@ _log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, settings: WorkerSettings, first_engine: EngineProcess | None = None) -> None:
+    def __init__(self, supervisor: Supervisor) -> None:
         self.id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
-        self._settings = settings
+        self._settings = settings = supervisor.settings
         self._started_at = time.time()
         # Nothing is retried within a call: the loop comes round again.
         connection = Connection(settings.redis_url, REDIS_TIMEOUT_SECONDS, retries=0)
         self._leases = Leases(connection, self.id, settings.names, settings.lease_seconds)
-        self._events: queue.SimpleQueue[EngineEvent | None] = queue.SimpleQueue()
-        self.supervisor = Supervisor(settings, self._events.put, first_engine)
+        self._supervisor, self._events = supervisor, supervisor.events
         self._holdings = Holdings()
         self._stop_at: float | None = None
         self._told_state: WorkerState | None = None
@@ -52,12 +51,12 @@ class Dispatcher:
         """Until SIGTERM or SIGINT. Raises `HaloqError` if the model cannot be loaded."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._request_stop())
-        self.supervisor.tend()
+        self._supervisor.tend()
         consume_wakeups(self._settings.redis_url, self.id, self._wake)
         try:
             while self._stop_at is None:
                 self._take_events(HEARTBEAT_SECONDS)
-                self.supervisor.tend()
+                self._supervisor.tend()
                 self.metrics.vitals = self._vitals()
                 self._visit_redis()
                 self._feed_engine()
@@ -66,7 +65,7 @@ class Dispatcher:
 
     def _record(self) -> Worker:
         """What `status` and the metrics see of this worker."""
-        info = self.supervisor.info
+        info = self._supervisor.info
         return Worker(
             id=self.id,
             names=list(self._settings.names),
@@ -76,18 +75,18 @@ class Dispatcher:
             fingerprint=info.fingerprint if info else None,
             backend=f"{info.backend} ({info.backend_reason})" if info else None,
             requests=len(self._holdings),
-            problem=self.supervisor.problem,
-            counters=self.supervisor.counters | {"engine_restarts": self.supervisor.restarts},
+            problem=self._supervisor.problem,
+            counters=self._supervisor.counters | {"engine_restarts": self._supervisor.restarts},
         )
 
     def _vitals(self) -> Vitals:
-        process = self.supervisor.process
-        return Vitals(self._record(), process.pid if process else None, self.supervisor.heard_at)
+        process = self._supervisor.process
+        return Vitals(self._record(), process.pid if process else None, self._supervisor.heard_at)
 
     def _state(self) -> WorkerState:
-        if not self.supervisor.wanted:
+        if not self._supervisor.wanted:
             return "unloaded"
-        if not self.supervisor.ready:
+        if not self._supervisor.ready:
             return "loading"
         return "working" if self._holdings else "idle"
 
@@ -110,7 +109,7 @@ class Dispatcher:
             return
 
     def _handle(self, event: EngineEvent) -> None:
-        crash = self.supervisor.observe(event)
+        crash = self._supervisor.observe(event)
         match event:
             case messages.Ready():
                 self._claim_at, self._busy_at = 0.0, time.monotonic()
@@ -156,7 +155,7 @@ class Dispatcher:
                 len(tickets),
                 extra={"batch_ids": sorted({lease.partition(":")[0] for lease in lost})},
             )
-            self.supervisor.send(messages.Cancel(tickets))
+            self._supervisor.send(messages.Cancel(tickets))
             self._claim_at = 0.0
 
     def _settle(self) -> None:
@@ -178,13 +177,13 @@ class Dispatcher:
         log_result(request.batch_id, result, seconds)
 
     def _look_for_work(self) -> None:
-        now, info = time.monotonic(), self.supervisor.info
+        now, info = time.monotonic(), self._supervisor.info
         if info is None or now < self._claim_at or self._stop_at:
             return
-        if not self.supervisor.ready:
+        if not self._supervisor.ready:
             self._claim_at = now + POLL_SECONDS
-            if self._settings.idle_unload_seconds is not None and self.supervisor.process is None:
-                self.supervisor.wanted = self._leases.has_work(info.context)
+            if self._settings.idle_unload_seconds is not None and self._supervisor.process is None:
+                self._supervisor.wanted = self._leases.has_work(info.context)
             return
         while room := self._holdings.room(info, self._settings.held_bytes):
             self._claim_at = now + POLL_SECONDS  # before the call, so that a wake-up during it is kept
@@ -194,30 +193,30 @@ class Dispatcher:
             self._holdings.add(claimed)
 
     def _feed_engine(self) -> None:
-        if not self.supervisor.ready:
+        if not self._supervisor.ready:
             return
         if taken := self._holdings.take_for_engine():
             assignments = [
                 messages.Assignment(each.ticket, each.packed, each.submitted_at, each.part_answers)
                 for each in taken
             ]
-            self.supervisor.send(messages.Work(assignments))
+            self._supervisor.send(messages.Work(assignments))
         patience_seconds = self._settings.idle_unload_seconds
         if self._holdings:
             self._busy_at = time.monotonic()
         elif patience_seconds is not None and time.monotonic() - self._busy_at > patience_seconds:
             _log.info("no work: unloading the model")
-            self.supervisor.unload()
+            self._supervisor.unload()
 
     def _shut_down(self) -> None:
         deadline = self._stop_at or time.monotonic()
-        if self.supervisor.process and not self._holdings:
-            self.supervisor.process.kill()  # it has nothing to save, and may be deep in a load
-        self.supervisor.unload()
-        while self.supervisor.process and (left_seconds := deadline - time.monotonic()) > 0:
+        if self._supervisor.process and not self._holdings:
+            self._supervisor.process.kill()  # it has nothing to save, and may be deep in a load
+        self._supervisor.unload()
+        while self._supervisor.process and (left_seconds := deadline - time.monotonic()) > 0:
             self._take_events(left_seconds)
-        if self.supervisor.process:
-            self.supervisor.process.kill()
+        if self._supervisor.process:
+            self._supervisor.process.kill()
         self._holdings.hand_back()
         try:
             self._settle()

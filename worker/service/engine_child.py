@@ -1,5 +1,6 @@
 """The process that holds the engine. One thread computes; another only reads the worker's messages."""
 
+import gc
 import logging
 import queue
 import signal
@@ -57,6 +58,7 @@ class _Child:
         with open_engine(self._load.settings, on_progress=self._on_progress) as engine:
             frontend = Frontend(self._load.settings.model, engine.info.context, self._load.settings.vision)
             self._engine = engine
+            gc.freeze()  # a full collection would otherwise visit every module and the vocabulary
             self._pipe.send(messages.Ready(engine.info))
             try:
                 while True:

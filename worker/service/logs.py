@@ -7,6 +7,7 @@ import traceback
 from datetime import UTC, datetime
 from typing import Any
 
+RESULT_LOG = "haloq.results"
 _EVERY_RECORD = {*vars(logging.makeLogRecord({})), "message", "color_message"}
 
 

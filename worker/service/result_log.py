@@ -4,8 +4,9 @@ import logging
 
 from haloq.api.results import Result
 from haloq.monitoring.work import outcome_of
+from haloq.worker.service.logs import RESULT_LOG
 
-log = logging.getLogger("haloq.results")
+_log = logging.getLogger(RESULT_LOG)
 _LONGEST_ID = 256
 
 
@@ -20,7 +21,7 @@ def log_result(batch_id: str, result: Result, seconds: float) -> None:
         "seconds": round(seconds, 3),
     }
     if result.failure:
-        log.warning("request %s", outcome, extra=fields | {"code": result.failure.code})
+        _log.warning("request %s", outcome, extra=fields | {"code": result.failure.code})
     else:
         tokens = {name: tally[name] for name in ("prompt_tokens", "cached_tokens", "completion_tokens")}
-        log.info("request answered", extra=fields | tokens)
+        _log.info("request answered", extra=fields | tokens)

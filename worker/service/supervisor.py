@@ -1,8 +1,8 @@
 """Keeps an engine child running while one is wanted: loads, watches, restarts and unloads it."""
 
 import logging
+import queue
 import time
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -21,15 +21,10 @@ _log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(
-        self,
-        settings: WorkerSettings,
-        on_event: Callable[[EngineEvent], None],
-        first: EngineProcess | None = None,
-    ) -> None:
-        """Each event given to `on_event` must come back to `observe`, on the main thread."""
-        self._settings = settings
-        self._on_event = on_event
+    def __init__(self, settings: WorkerSettings, first: EngineProcess | None = None) -> None:
+        self.settings = settings
+        # The main thread must give each to `observe`. None only wakes that thread.
+        self.events: queue.SimpleQueue[EngineEvent | None] = queue.SimpleQueue()
         self._first = first  # started ahead, so that its imports overlap ours
         self.process: EngineProcess | None = None
         self.info: EngineInfo | None = None  # of the latest engine that loaded
@@ -47,7 +42,7 @@ class Supervisor:
         """Totals over every engine of this worker, and the levels of the present one."""
         return {
             name: value if name in _LEVELS else value + self._earlier[name]
-            for name, value in asdict(self._latest).items()
+            for name, value in vars(self._latest).items()
         }
 
     def tend(self) -> None:
@@ -56,15 +51,15 @@ class Supervisor:
         if self.process is None:
             if self.wanted and now >= self._start_at:
                 # Later loads keep the first one's context, and wait for room rather than shrink it.
-                engine = self._settings.engine
+                engine = self.settings.engine
                 engine = replace(engine, context=self.info.context) if self.info else engine
-                load = messages.Load(engine, self._settings.names[0])
+                load = messages.Load(engine, self.settings.names[0])
                 self.process, self._first = self._first or EngineProcess(), None
-                self.process.begin(load, self._on_event)
+                self.process.begin(load, self.events.put)
                 self.heard_at, self._last_word = now, None
-        elif now - self.heard_at > self._settings.stall_seconds:
+        elif now - self.heard_at > self.settings.stall_seconds:
             self._last_word = messages.Failed(
-                f"the engine made no progress for {self._settings.stall_seconds:g} seconds"
+                f"the engine made no progress for {self.settings.stall_seconds:g} seconds"
             )
             self.heard_at = now
             self.process.kill()
@@ -83,7 +78,7 @@ class Supervisor:
         match event:
             case messages.Ready(info):
                 self.info, self.ready, self.problem, self._failed_loads = info, self.wanted, None, 0
-                _log.info("ready: context %d, serving %s", info.context, ", ".join(self._settings.names))
+                _log.info("ready: context %d, serving %s", info.context, ", ".join(self.settings.names))
             case messages.Report(counters) if counters:
                 self._latest = counters
             case messages.Failed():

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from haloq.api.store.leases import Leases
-from support.service import chat_line, chat_lines, made_up_answer, read_jsonl, wait_until, write_jsonl
+from support.service import HALOQ, chat_line, chat_lines, made_up_answer, read_jsonl, wait_until, write_jsonl
 
 # What a laptop has: none of these can be imported.
 LAPTOP = """
@@ -106,14 +106,37 @@ def test_a_flag_outranks_a_variable_which_outranks_the_file(haloq, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("redsi = 1", "`redsi` is not a setting"), ("redis =", "not TOML"), ("redis = []", "one value")],
+    [
+        ("redsi = 1", "`redsi` is not a setting"),
+        ("redis =", "not TOML"),
+        ("redis = []", "one value"),
+        ("home = ['a']", "one value"),
+        ("[model]\npath = 'a'", "not in a table"),
+        ("max_sequences = 1\nmax-sequences = 2", "given twice"),
+        ("format = 2", "in format 2, and this haloq reads format 1"),
+    ],
 )
 def test_a_wrong_settings_file_is_refused(haloq, tmp_path, text, words):
     (tmp_path / "settings.toml").write_text(text)
     assert words in haloq("status", status=2, env={"HALOQ_CONFIG": str(tmp_path / "settings.toml")}).stderr
 
 
-def test_help_imports_nothing_heavy(haloq):
-    imports = haloq("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
-    imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "typer" in imported and not imported & {"numpy", "redis", "celery", "pydantic", "haloq.native"}
+def modules_after(haloq, code, *arguments):
+    report = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr)); "
+    return set(haloq(*arguments, program=[sys.executable, "-P", "-c", report + code]).stderr.split())
+
+
+def libraries(modules):
+    return {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
+
+
+@pytest.mark.parametrize("command", [[], ["run"], ["schedule", "add"]])
+def test_help_imports_no_library_but_typer(haloq, command):
+    imported = modules_after(haloq, HALOQ[-1], *command, "--help")
+    assert libraries(imported) - libraries(modules_after(haloq, "import typer")) == {"haloq"}
+    assert not imported & {"haloq.native", "haloq.api.store", "haloq.api.sources"}
+
+
+def test_no_library_is_imported_on_the_way_to_the_load_of_a_run_s_model(haloq):
+    imported = modules_after(haloq, "import haloq.worker.local.run, haloq.worker.service.supervisor")
+    assert libraries(imported) - libraries(modules_after(haloq, "pass")) == {"haloq"}

@@ -9,7 +9,16 @@ import psutil
 import pytest
 
 from support.models import tiny_model
-from support.service import chat_line, chat_lines, choices, has_ended, read_jsonl, wait_until, write_jsonl
+from support.service import (
+    HALOQ,
+    chat_line,
+    chat_lines,
+    choices,
+    has_ended,
+    read_jsonl,
+    wait_until,
+    write_jsonl,
+)
 
 
 def run_arguments(source, output, model, *more):
@@ -105,6 +114,7 @@ def test_a_run_outlives_its_engine_and_its_worker_and_admits_no_twin(haloq, tmp_
     command = haloq.start(*arguments)
     first = wait_until(command.engine)
     first.suspend()
+    wait_until(lambda: list(haloq.home.glob("runs/*/journal.sqlite")))
     assert "another `haloq run`" in haloq(*arguments, status=2).stderr
     first.kill()
     second = wait_until(lambda: (engine := command.engine()) != first and engine)
@@ -167,9 +177,8 @@ def test_memory_does_not_grow_with_the_number_of_lines(haloq, tmp_path):
     def peak_bytes(count):
         lines = ({"custom_id": str(n), "url": "/v1/completions", "body": body} for n in range(count))
         source = write_jsonl(tmp_path / "in.jsonl", lines)
-        command = haloq.start(
-            *run_arguments(source, tmp_path / f"{count}.jsonl", tiny_model("llama", layers=1))
-        )
+        arguments = run_arguments(source, tmp_path / f"{count}.jsonl", tiny_model("llama", layers=1))
+        command = haloq.start(*arguments, program=[*HALOQ[:-1], wake_ups + HALOQ[-1]])
         peaks = {}
 
         def measure():
@@ -184,5 +193,7 @@ def test_memory_does_not_grow_with_the_number_of_lines(haloq, tmp_path):
         command.finish()
         return sum(peaks.values())
 
+    # A run imports these 7 MiB only if it ever finds its worker idle, which is a matter of timing.
+    wake_ups = "import celery.app.amqp, celery.app.base, celery.backends.base, kombu.transport.redis; "
     body = {"prompt": [5], "max_tokens": 1}
     assert peak_bytes(80_000) - peak_bytes(20_000) < 8 * 2**20

@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from haloq.api import Client, HaloqError
+from haloq.api.errors import NotFoundError, StoreFullError
 from haloq.api.feeding import Window
 from haloq.api.results import Failure, Result
 from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.status import Worker
-from haloq.api.store.connection import NotFoundError, StoreFullError
 from haloq.api.store.leases import Leases
 from support.service import RedisServer, chat_line, chat_lines, made_up_answer, wait_until
 

@@ -14,7 +14,7 @@ READY = messages.Ready(EngineInfo("f", "cpu", "", context=64, max_sequences=1, s
 
 
 def supervisor_after(*events):
-    supervisor = Supervisor(WorkerSettings("redis://", EngineSettings(Path("m")), ("m",)), lambda _: None)
+    supervisor = Supervisor(WorkerSettings("redis://", EngineSettings(Path("m")), ("m",)))
     for event in events:
         supervisor.observe(event)
     return supervisor

@@ -17,7 +17,7 @@ from haloq.worker.cli.units import format_duration
 
 if TYPE_CHECKING:
     from haloq.worker.cli.progress import Progress
-    from haloq.worker.local.run import RunState
+    from haloq.worker.local.attempt import RunState
 
 app = typer.Typer()
 
@@ -25,6 +25,7 @@ app = typer.Typer()
 @app.command()
 @with_option_groups
 def run(
+    invocation: typer.Context,
     source: SourceOptions,
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE", help="The results, or - for stdout.")
@@ -41,6 +42,7 @@ def run(
     from haloq.worker.cli.progress import Progress, say, summary
     from haloq.worker.local.folder import folder_of, run_folder
     from haloq.worker.local.local_worker import LocalWorker
+    from haloq.worker.local.run import run_batch
 
     began = time.monotonic()
     check_output(output, source.places)
@@ -56,10 +58,8 @@ def run(
             run_folder(str(name), fresh) as folder,
             result_writer(output, layout_of(requests), as_csv) as write,
             Progress() as progress,
-            closing(LocalWorker(folder / "worker.log")) as worker,
+            closing(invocation.obj or LocalWorker()) as worker,  # `main` has usually started it
         ):
-            from haloq.worker.local.run import run_batch  # while the worker starts
-
             show, model_name = _Display(progress).show, model_names(engine.model)[0]
             state = run_batch(requests, settings, model_name, folder, worker, write, show, sample)
     except KeyboardInterrupt:

@@ -50,6 +50,7 @@ def worker(
     from haloq.worker.service.exporter import worker_routes
     from haloq.worker.service.logs import start_logging
     from haloq.worker.service.settings import PROCESS_BYTES, WorkerSettings
+    from haloq.worker.service.supervisor import Supervisor
 
     lease_seconds, stall_seconds = parse_duration(lease), parse_duration(stall_timeout)
     if min(lease_seconds, stall_seconds) < LEAST_SECONDS:
@@ -70,7 +71,7 @@ def worker(
         stall_seconds=stall_seconds,
         idle_unload_seconds=idle_unload_seconds,
     )
-    dispatcher = Dispatcher(settings)
+    dispatcher = Dispatcher(Supervisor(settings))
     if metrics_port is not None:
         listener, url = listen(metrics_host, metrics_port)
         worker_routes(settings, dispatcher.metrics).serve(listener)
