@@ -8,7 +8,7 @@ from haloq.worker.engine.dense import dense_bytes
 from haloq.worker.models.deepseek.v4 import DeepseekV4
 from haloq.worker.models.deepseek.v41 import DeepseekV41
 from haloq.worker.models.layouts import Layout
-from haloq.worker.models.layouts.vision import DeepseekVision, SmolVision, VisionLayout
+from haloq.worker.models.layouts.vision import AnyVision, SmolVision, VisionLayout
 from haloq.worker.models.llama import Llama
 from haloq.worker.models.model import Model, common_host_bytes, common_scratch_bytes
 from haloq.worker.models.needs import Needs
@@ -42,7 +42,7 @@ def needs_of(layout: Layout, exact: bool, vision: VisionLayout | None = None) ->
 
 
 def load_encoder(
-    layout: DeepseekVision | SmolVision, backend: Backend, on_progress: Callable[[], None] | None = None
+    layout: AnyVision, backend: Backend, on_progress: Callable[[], None] | None = None
 ) -> Encoder:
     if isinstance(layout, SmolVision):
         return SmolEncoder(layout, backend, on_progress)

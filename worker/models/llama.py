@@ -60,16 +60,31 @@ class Llama(Model[LlamaLayout]):
         x = run.carry(self.layout.width)
         self.embed(x, run)
         self.backend.scale(x, self.layout.embedding_scale)
+        last, prunes = self.layout.layers - 1, run.is_sweep and self.pruning
         with self.scratch.scope():
             tiles = self._describe(run.batch, x)
             for layer in run.layers(self.layout.layers):
-                self._layer(run, layer, x, tiles)
+                if prunes and layer == last:
+                    for rows in tiles:
+                        run.pulse()
+                        self._remember(layer, rows)
+                else:
+                    self._layer(run, layer, x, tiles)
+        if prunes:
+            self._finish_wanted_rows(run, last, x)
         return [x]
 
     def logits(self, *residual: Tensor) -> Tensor:
         x = self.norm(residual[0], self.weights["output_norm"])
         self.backend.scale(x, 1 / self.layout.logit_divisor)
         return self.project(x, self.weights["output"])
+
+    def _finish_wanted_rows(self, run: Pass, last: int, x: Tensor) -> None:
+        """A row without logits needs no more of the last layer than its keys and values."""
+        run.keep_only(run.batch.split(lambda segment: segment.first_logit)[1])
+        if run.batch.rows:
+            with self.scratch.scope():
+                self._layer(run, last, x.slice(0, run.batch.rows), self._describe(run.batch, x))
 
     def _layer(self, run: Pass, layer: int, x: Tensor, tiles: list[_Rows]) -> None:
         if self._mixture:
@@ -83,18 +98,25 @@ class Llama(Model[LlamaLayout]):
             with self.scratch.scope():
                 self._experts(self._mixture, run, layer, x, tiles)
 
-    def _attend(self, layer: int, rows: _Rows) -> None:
-        backend, layout, block, held = self.backend, self.layout, self.blocks[layer], rows.held
-        normed, queries, keys, values, heads = held["normed"], held["q"], held["k"], held["v"], held["heads"]
+    def _remember(self, layer: int, rows: _Rows) -> Pages:
+        """Stores the keys and values, and leaves the rows normed."""
+        backend, layout, block = self.backend, self.layout, self.blocks[layer]
+        normed, keys, values = rows.held["normed"], rows.held["k"], rows.held["v"]
         backend.rms_norm(normed, rows.x, block["attn_norm"], layout.norm_epsilon)
-        backend.matmul(queries, normed, block["attn_q"])
         backend.matmul(keys, normed, block["attn_k"])
         backend.matmul(values, normed, block["attn_v"])
-        backend.rotate(queries, rows.angles, layout.head_size, 0, False)
         backend.rotate(keys, rows.angles, layout.head_size, 0, False)
         offset = layer * self.state_shape.page_bytes // layout.layers
         cache = Pages(*rows.tables, offset, KEY_TILE, 2 * keys.width, self._entry_type)
         backend.store_keys(keys, values, rows.positions, cache, layout.head_size)
+        return cache
+
+    def _attend(self, layer: int, rows: _Rows) -> None:
+        backend, layout, block = self.backend, self.layout, self.blocks[layer]
+        normed, queries, heads = rows.held["normed"], rows.held["q"], rows.held["heads"]
+        cache = self._remember(layer, rows)
+        backend.matmul(queries, normed, block["attn_q"])
+        backend.rotate(queries, rows.angles, layout.head_size, 0, False)
         backend.attention(heads, queries, rows.visible, cache, layout.head_size, layout.attention_scale)
         backend.matmul(normed, heads, block["attn_output"])
         backend.add(rows.x, normed, layout.residual_scale)

@@ -1,6 +1,8 @@
 // Attention over keys and values in pages. A page is one tile of a running softmax, so tiles fall at the same
 // positions in any batch. For each key head it holds keys [channel][position], then values
 // [position][channel].
+#include <algorithm>
+
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/pages.h"
 #include "cpu/kernels/tiles.h"
@@ -8,7 +10,7 @@
 namespace haloq::cpu::HALOQ_ISA {
 namespace {
 
-// The queries that share one pass over a sequence's pages.
+// The queries that share one reading of a page.
 constexpr i64 kTaskQueries = 96;
 
 INLINE void convert(float* to, Floats value) { store(to, value); }
@@ -61,56 +63,82 @@ struct RunningSoftmax {
   }
 };
 
-// Rows of one sequence, and the query heads that share one key head.
+// One reading of a page, for the neighbouring rows of a task that hold it.
 template <class T>
-void attend(const Attention& op, i64 first_row, i64 rows, i64 head, Scratch scratch) {
-  const i64 width = op.head_width, group = 2 * op.out.width / op.cache.width, count = rows * group;
+struct Visit {
+  const T* keys = nullptr;  // none after the last visit
+  i64 first = 0;            // the page's first position
+  i64 from = 0, to = 0;
+};
+
+// Some rows, and the query heads that share one key head.
+struct Task {
+  const Attention& op;
+  const i32* rows;
+  i64 count;
+  i64 head;
+
+  template <class T>
+  const T* keys(i64 index, i64 first) const {
+    if (int_at(op.visible, rows[index]) <= first) return nullptr;
+    return head_keys<T>(SequencePages(op.cache, rows[index]), first / kKeyTile, head, op.head_width);
+  }
+
+  // All the rows pass one position before any goes on to the next.
+  template <class T>
+  Visit<T> after(const Visit<T>& last) const {
+    Visit<T> visit{nullptr, last.first, last.to};
+    for (i64 tried = 0; tried < 2 * count; ++tried, ++visit.from) {
+      if (visit.from == count) visit = {nullptr, visit.first + kKeyTile, 0};
+      if ((visit.keys = keys<T>(visit.from, visit.first))) break;
+    }
+    for (visit.to = visit.from + 1; visit.to < count && keys<T>(visit.to, visit.first) == visit.keys;)
+      ++visit.to;
+    return visit;
+  }
+};
+
+// `following` is the task that this thread is likely to take next.
+template <class T>
+void attend(const Task& task, const Task& following, Scratch scratch) {
+  const Attention& op = task.op;
+  const i64 width = op.head_width, group = 2 * op.out.width / op.cache.width, count = task.count * group;
   float *queries = scratch.take<float>(count * width), *out = scratch.take<float>(count * width);
   float* scores = scratch.take<float>(kFloatTileRows * kKeyTile);
   RunningSoftmax* softmax = scratch.take<RunningSoftmax>(count);
   const auto place = [&](const View& view, i64 query) {
-    return view.row(first_row + query / group) + (head * group + query % group) * width;
+    return view.row(task.rows[query / group]) + (task.head * group + query % group) * width;
   };
-  i64 end = 0;
   for (i64 query = 0; query < count; ++query) {
     const float* source = place(op.queries, query);
     for (i64 i = 0; i < width; i += kLanes)
       store(queries + query * width + i, load<Floats>(source + i) * op.scale);
-    softmax[query] = {.weights = {}, .visible = int_at(op.visible, first_row + query / group)};
-    end = greater(end, softmax[query].visible);
+    softmax[query] = {.weights = {}, .visible = int_at(op.visible, task.rows[query / group])};
   }
   std::memset(out, 0, count * width * sizeof(float));
 
-  const SequencePages pages(op.cache, first_row);
-  // The first page of the task that this thread is likely to take next.
-  const T* following =
-      head_keys<T>(SequencePages(op.cache, (first_row + rows) % op.out.rows), 0,
-                   (head + (first_row + rows) / op.out.rows) % (op.cache.width / 2 / width), width);
-  for (i64 first = 0; first < end; first += kKeyTile) {
-    const T* keys = head_keys<T>(pages, first / kKeyTile, head, width);
-    const T* next =
-        first + kKeyTile < end ? head_keys<T>(pages, first / kKeyTile + 1, head, width) : following;
+  for (Visit<T> visit = task.after<T>({}), next; visit.keys; visit = next) {
+    next = task.after(visit);
+    const u64 coming = reinterpret_cast<u64>(next.keys ? next.keys : following.keys<T>(0, 0));
     const auto multiply = [&](const Sums& sums, const Factors& a, const T* b, i64 b_stride, i64 depth) {
       if constexpr (std::is_same_v<T, u16>) {
-        multiply_floats(sums, a, b, b_stride, depth,
-                        reinterpret_cast<u64>(next) - reinterpret_cast<u64>(keys));
+        multiply_floats(sums, a, b, b_stride, depth, coming - reinterpret_cast<u64>(visit.keys));
       } else {
         multiply_floats(sums, a, b, b_stride, depth);
       }
     };
-    for (i64 query = 0; query < count; query += kFloatTileRows) {
-      const i64 height = lesser<i64>(kFloatTileRows, count - query);
+    for (i64 query = visit.from * group; query < visit.to * group; query += kFloatTileRows) {
+      const i64 height = lesser<i64>(kFloatTileRows, visit.to * group - query);
       i64 seen = 0;
       for (i64 i = 0; i < height; ++i)
-        seen = greater(seen, lesser(softmax[query + i].visible - first, kKeyTile));
-      if (seen == 0) continue;
-      multiply({scores, kKeyTile, height, seen, false}, {queries + query * width, width}, keys, kKeyTile,
-               width);
+        seen = greater(seen, lesser(softmax[query + i].visible - visit.first, kKeyTile));
+      multiply({scores, kKeyTile, height, seen, false}, {queries + query * width, width}, visit.keys,
+               kKeyTile, width);
       for (i64 i = 0; i < height; ++i) {
-        softmax[query + i].take(scores + i * kKeyTile, first, out + (query + i) * width, width);
+        softmax[query + i].take(scores + i * kKeyTile, visit.first, out + (query + i) * width, width);
       }
-      multiply({out + query * width, width, height, width, true}, {scores, kKeyTile}, keys + kKeyTile * width,
-               width, seen);
+      multiply({out + query * width, width, height, width, true}, {scores, kKeyTile},
+               visit.keys + kKeyTile * width, width, seen);
     }
   }
 
@@ -120,6 +148,21 @@ void attend(const Attention& op, i64 first_row, i64 rows, i64 head, Scratch scra
     // Adding zero makes a negative zero positive, as one more unseen key would.
     for (i64 i = 0; i < width; i += kLanes)
       store(target + i, load<Floats>(out + query * width + i) * inverse + 0.0f);
+  }
+}
+
+// Sorted by their page tables, sequences with a common prefix become neighbours.
+void order_by_pages(i32* rows, const Attention& op, Scratch scratch) {
+  const View& table = op.cache.table;
+  i32* sequences = scratch.take<i32>(table.rows);
+  for (i32 sequence = 0; sequence < table.rows; ++sequence) sequences[sequence] = sequence;
+  std::sort(sequences, sequences + table.rows, [&](i32 a, i32 b) {
+    return std::memcmp(table.row<u8>(a), table.row<u8>(b), table.width * sizeof(u8*)) < 0;
+  });
+  for (i64 i = 0; i < table.rows; ++i) {
+    for (i32 row = int_at(op.cache.starts, sequences[i]); row < int_at(op.cache.starts, sequences[i] + 1);
+         ++row)
+      *rows++ = row;
   }
 }
 
@@ -137,15 +180,19 @@ void store_keys(const StoreKeys& op, const Context& context) {
 
 void attention(const Attention& op, const Context& context) {
   const i64 heads = op.cache.width / 2 / op.head_width, group = op.out.width / op.head_width / heads;
-  const i64 rows_of_sequence = ceil_div(op.out.rows, greater<i64>(op.cache.table.rows, 1));
-  const i64 step = greater<i64>(1, lesser(kTaskQueries / group, rows_of_sequence));
+  Scratch shared = context.shared();
+  i32* rows = shared.take<i32>(op.out.rows);
+  order_by_pages(rows, op, shared);
+  const i64 step =
+      greater<i64>(1, lesser(kTaskQueries / group, op.out.rows * heads / (4 * context.pool.threads())));
   const i64 blocks = ceil_div(op.out.rows, step);
+  const auto numbered = [&](i64 task) {
+    const i64 first = task % blocks * step;
+    return Task{op, rows + first, lesser(step, op.out.rows - first), task / blocks % heads};
+  };
   context.for_tasks(heads * blocks, [&](i64 task, Scratch scratch) {
-    const i64 head = task / blocks, first = task % blocks * step;
-    for_sequences(op.cache, first, lesser(first + step, op.out.rows), [&](i64 row, i64 rows) {
-      op.cache.type == Type::F16 ? attend<u16>(op, row, rows, head, scratch)
-                                 : attend<float>(op, row, rows, head, scratch);
-    });
+    op.cache.type == Type::F16 ? attend<u16>(numbered(task), numbered(task + 1), scratch)
+                               : attend<float>(numbered(task), numbered(task + 1), scratch);
   });
 }
 

@@ -16,7 +16,7 @@ struct alignas(64) Table {
   }
 };
 
-#ifdef HALOQ_AVX512
+#if defined(HALOQ_VNNI)
 
 // Seven stored sign bits, and an eighth that makes their number even.
 constexpr u8 with_parity(int signs) { return signs | __builtin_parity(signs) << 7; }
@@ -56,7 +56,50 @@ INLINE void expand_iq2_xxs(WeightBlock& block, const LaneRows&, i64, Words indic
 
 #else
 
-// Magnitudes are looked up row by row; the signs are worked out for all rows at once.
+// A byte for each run: its seven stored sign bits, and an eighth that makes their number even.
+INLINE Words signs_of_runs(Words signs_and_scale) {
+  Words signs{};
+  UNROLL for (int run = 0; run < 4; ++run) signs |= signs_and_scale << run & 127 << 8 * run;
+  Words parity = signs ^ signs << 4;
+  parity ^= parity << 2;
+  return signs | ((parity ^ parity << 1) & 0x80808080);
+}
+
+#ifdef HALOQ_AVX512
+
+// The grid is looked up in registers, 16 bits at a time.
+INLINE void expand_iq2_xxs(WeightBlock& block, const LaneRows&, i64, Words indices, Words signs_and_scale) {
+  // By a nibble in which one of the two pairs of bits is zero.
+  static constexpr Table<u8, 64> kCodes([](int i) { return 64 + kIq2Magnitudes[(i | i >> 2) % 4 % 3]; });
+  const auto repeated = [](__m512i words, int byte) {
+    return _mm512_shuffle_epi8(words, __m512i((lane_numbers() % 4 * 4 + byte) * 0x01010101));
+  };
+  const __m512i signs = __m512i(signs_of_runs(signs_and_scale));
+  UNROLL for (int odd = 0; odd < 2; ++odd) {
+    const __m512i index = __m512i(indices >> 8 * odd);
+    const auto quarter = [&](int first) {
+      return _mm512_permutex2var_epi16(load<__m512i>(kIq2Grid + first), index,
+                                       load<__m512i>(kIq2Grid + first + 32));
+    };
+    const __mmask32 bit_6 = _mm512_test_epi16_mask(index, _mm512_set1_epi16(64));
+    const __m512i runs = _mm512_mask_blend_epi16(_mm512_test_epi16_mask(index, _mm512_set1_epi16(128)),
+                                                 _mm512_mask_blend_epi16(bit_6, quarter(0), quarter(64)),
+                                                 _mm512_mask_blend_epi16(bit_6, quarter(128), quarter(192)));
+    UNROLL for (int byte = 0; byte < 4; ++byte) {
+      const int run = byte / 2 * 2 + odd, half = byte % 2;
+      const __m512i pairs = _mm512_srlv_epi16(repeated(runs, byte), _mm512_set1_epi32(4 << 16));
+      const __m512i codes = _mm512_shuffle_epi8(load<__m512i>(kCodes.at), __m512i(Words(pairs) & 0x0c030c03));
+      const __mmask64 negative =
+          _mm512_test_epi8_mask(repeated(signs, run), _mm512_set1_epi32(0x08040201u << 4 * half));
+      block.codes[2 * run + half] =
+          Words(_mm512_mask_sub_epi8(codes, negative, _mm512_set1_epi8(-128), codes));
+    }
+  }
+}
+
+#else
+
+// Magnitudes are looked up row by row.
 INLINE void expand_iq2_xxs(WeightBlock& block, const LaneRows& rows, i64 offset, Words,
                            Words signs_and_scale) {
   typedef i8 Bytes __attribute__((vector_size(4 * kLanes)));
@@ -66,12 +109,7 @@ INLINE void expand_iq2_xxs(WeightBlock& block, const LaneRows& rows, i64 offset,
       run |= static_cast<u64>(kIq2Magnitudes[kIq2Grid[index] >> 2 * i & 3]) << 8 * i;
     return run;
   });
-  Words signs{};  // a byte for each run
-  UNROLL for (int run = 0; run < 4; ++run) signs |= signs_and_scale << run & 127 << 8 * run;
-  Words parity = signs ^ signs << 4;
-  parity ^= parity << 2;
-  signs |= (parity ^ parity << 1) & 0x80808080;
-
+  const Words signs = signs_of_runs(signs_and_scale);
   UNROLL for (int run = 0; run < 4; ++run) {
     const auto of_lane = [&](int lane) { return &kMagnitudes.at[rows.row[lane][offset + run]]; };
 #ifdef HALOQ_AVX2
@@ -97,6 +135,7 @@ INLINE void expand_iq2_xxs(WeightBlock& block, const LaneRows& rows, i64 offset,
   }
 }
 
+#endif
 #endif
 
 }  // namespace haloq::cpu::HALOQ_ISA

@@ -21,7 +21,9 @@
 #pragma GCC diagnostic pop
 #endif
 
-#if defined(HALOQ_AVX512)
+#if defined(HALOQ_VNNI)
+#define HALOQ_ISA avx512vnni
+#elif defined(HALOQ_AVX512)
 #define HALOQ_ISA avx512
 #elif defined(HALOQ_AVX2)
 #define HALOQ_ISA avx2
@@ -123,9 +125,8 @@ INLINE void with_constant(i64 count, const Work& work) {
 //   store_bytes               lanes in the range of a signed byte
 //   largest, total            across the lanes
 //   lanes_above               a bit for each lane that is greater
-//   dot_small, dot_full       sum += four weight bytes . four input bytes, exactly. `dot_small` takes
-//   unsigned weights
-//                             below 128; `dot_full` takes any signed weights, with kFullOffset added to each
+//   dot_small, dot_full       sum += 4 weight bytes . 4 input bytes, exactly. `dot_small` takes unsigned
+//                             weights below 128, and `dot_full` any signed ones, plus kFullOffset each
 #if defined(HALOQ_AVX512)
 #include "cpu/kernels/simd_avx512.h"
 #elif defined(HALOQ_AVX2)

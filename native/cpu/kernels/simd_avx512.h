@@ -1,10 +1,8 @@
-// AVX-512 with VNNI, VBMI and BITALG: Zen 4, Ice Lake and later. Included by simd.h.
+// AVX-512, without or with VNNI, VBMI and BITALG, which came with Zen 4 and Ice Lake. Included by simd.h.
 #pragma once
 
-namespace haloq::cpu::avx512 {
+namespace haloq::cpu::HALOQ_ISA {
 
-constexpr char kName[] = "avx512";
-constexpr int kFullOffset = 128;
 // Tile shapes that fill the 32 registers.
 constexpr int kIntegerTileRows = 6;
 constexpr int kFloatTileVectors = 4;
@@ -29,12 +27,37 @@ INLINE i32 largest(Ints value) { return _mm512_reduce_max_epi32(__m512i(value));
 INLINE i32 total(Ints value) { return _mm512_reduce_add_epi32(__m512i(value)); }
 INLINE u32 lanes_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 
+#ifdef HALOQ_VNNI
+
+constexpr char kName[] = "avx512vnni";
+constexpr int kFullOffset = 128;
+
 INLINE Ints dot_full(Ints sum, Words weights, Ints inputs) {
   // As an intrinsic, GCC 12 copies the sum to another register and back around every use.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
   return sum;
 }
 INLINE Ints dot_small(Ints sum, Words weights, Ints inputs) { return dot_full(sum, weights, inputs); }
+
+#else
+
+constexpr char kName[] = "avx512";
+constexpr int kFullOffset = 0;
+
+// As with AVX2.
+INLINE Ints dot_small(Ints sum, Words weights, Ints inputs) {
+  sum +=
+      Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs)), _mm512_set1_epi16(1)));
+  asm("" : "+v"(sum));
+  return sum;
+}
+INLINE Ints dot_full(Ints sum, Words weights, Ints inputs) {
+  const __m512i w = __m512i(weights), x = __m512i(inputs);
+  return dot_small(sum, Words(_mm512_abs_epi8(w)),
+                   Ints(_mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x)));
+}
+
+#endif
 
 INLINE void LaneRows::transpose(i64 offset, Words words[8]) const {
   __m512i rows[8], pairs[8], quads[8];
@@ -59,4 +82,4 @@ INLINE void LaneRows::transpose(i64 offset, Words words[8]) const {
   }
 }
 
-}  // namespace haloq::cpu::avx512
+}  // namespace haloq::cpu::HALOQ_ISA

@@ -10,8 +10,9 @@ from haloq.native import Backend, CpuBackend, Scoring, Type
 from haloq.worker.gpu.check import row_cases, state_cases
 from haloq.worker.gpu.check.operands import Operands
 from haloq.worker.gpu.check.row_cases import Rows
+from haloq.worker.models.files import tensor_types
 
-WEIGHT_TYPES = (Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q2_K, Type.Q4_K, Type.Q6_K, Type.IQ2_XXS)
+WEIGHT_TYPES = tuple(Type[name] for name in tensor_types.WEIGHT_TYPES)
 PACKED_TYPES = (Type.E4M3_32, Type.E2M1_16, Type.E2M1_32, Type.E4M3_TAIL)
 
 # Of a row's largest value. F16 has 11 bits, and an expert rounds four times in a row.
