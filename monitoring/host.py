@@ -64,14 +64,14 @@ def swap_out_bytes(root: Path = ROOT) -> int:
 
 def pressure_seconds(resource: str = "memory", root: Path = ROOT) -> float | None:
     """For how long, since boot, some task has waited for the resource. None without PSI."""
-    match = re.match(r"some .*total=(\d+)", _text(root / "proc/pressure" / resource))
+    match = re.match(r"some .*total=(\d+)", file_text(root / "proc/pressure" / resource))
     return int(match[1]) / 1e6 if match else None
 
 
 @cache
 def memory_cgroups(root: Path = ROOT) -> tuple[Cgroup, ...]:
     """This process's own first, then those above it as far as they are mounted."""
-    memberships = [line.split(":", 2) for line in _text(root / "proc/self/cgroup").splitlines()]
+    memberships = [line.split(":", 2) for line in file_text(root / "proc/self/cgroup").splitlines()]
     paths = {
         1 if names else 2: path
         for _, names, path in memberships
@@ -88,7 +88,7 @@ def memory_cgroups(root: Path = ROOT) -> tuple[Cgroup, ...]:
 
 def _cgroup_mounts(root: Path) -> Iterator[tuple[int, str, str]]:
     """The version, the cgroup that is mounted, and where."""
-    for line in _text(root / "proc/self/mountinfo").splitlines():
+    for line in file_text(root / "proc/self/mountinfo").splitlines():
         fields = line.split(" ")
         kind, options = fields[-3], fields[-1].split(",")
         if kind == "cgroup2" or (kind == "cgroup" and "memory" in options):
@@ -110,7 +110,7 @@ def _cgroup_reading(group: Cgroup) -> Memory | None:
     else:
         limits, usage = ["memory.max", "memory.high"], "memory.current"
         cached, mapped, shared = ["inactive_file", "active_file"], "file_mapped", "shmem"
-    texts = (_text(group.folder / name).strip() for name in limits)
+    texts = (file_text(group.folder / name).strip() for name in limits)
     limit = min((int(text) for text in texts if text.isdigit()), default=_UNLIMITED_BYTES)
     if limit >= _UNLIMITED_BYTES:
         return None
@@ -120,16 +120,19 @@ def _cgroup_reading(group: Cgroup) -> Memory | None:
     reclaimable = max(sum(stat.get(name, 0) for name in cached) - running, 0) + stat.get(
         "slab_reclaimable", 0
     )
-    used = int(_text(group.folder / usage) or 0) - reclaimable
+    used = int(file_text(group.folder / usage) or 0) - reclaimable
     return Memory(limit, min(max(limit - used, 0), limit))
 
 
 def _numbers(path: Path) -> dict[str, int]:
     """From lines such as `MemTotal: 1024 kB` and `pswpout 0`."""
-    return {name: int(value) for name, value in re.findall(r"^(\w+):?[ \t]+(\d+)", _text(path), re.MULTILINE)}
+    return {
+        name: int(value) for name, value in re.findall(r"^(\w+):?[ \t]+(\d+)", file_text(path), re.MULTILINE)
+    }
 
 
-def _text(path: Path) -> str:
+def file_text(path: Path) -> str:
+    """Empty if the file is missing, or refuses, as a GPU's sensor does while it sleeps."""
     try:
         return path.read_text(errors="surrogateescape")
     except OSError:

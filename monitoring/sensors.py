@@ -19,7 +19,7 @@ class SwapOut:
     def read(self) -> dict[str, int]:
         # The total is read first, so that no page of zram's is in it and missing from zram's own count.
         new_bytes = max(host.swap_out_bytes(self._root) - self._zram_bytes - self._disk_bytes, 0)
-        areas = re.findall(r"^/\S+", _text(self._root / "proc/swaps"), re.MULTILINE)
+        areas = re.findall(r"^/\S+", host.file_text(self._root / "proc/swaps"), re.MULTILINE)
         zrams = [Path(area).name for area in areas if re.fullmatch(r"(/dev)?/zram\d+", area)]
         if zrams and len(zrams) == len(areas):
             to_zram = new_bytes
@@ -64,12 +64,5 @@ def gpu_sensors(device_folder: Path) -> GpuSensors:
 
 def _number(path: Path, after: str = "") -> int | None:
     """The one that follows the pattern `after` at the start of a line."""
-    match = re.search(rf"^{after}(-?\d+)", _text(path), re.MULTILINE)
+    match = re.search(rf"^{after}(-?\d+)", host.file_text(path), re.MULTILINE)
     return int(match[1]) if match else None
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:  # also a sensor that exists, but refuses while its GPU sleeps or resets
-        return ""

@@ -19,7 +19,7 @@ _BUCKETS_SECONDS = (
     *(hours * _HOUR for hours in (1, 2, 4, 8, 16, 24, 48, 96, 168)),
 )
 _OUTCOMES = ("succeeded", "cut_off", "refused", "failed")
-# The engine reports between row tiles, however long the prompt is, and each second when it is idle.
+# The engine reports between row tiles, however long the prompt is, and also when it is idle.
 _LONGEST_SILENCE_SECONDS = 60.0
 
 # The engine's `Counters`: the field, its metric, and what it means.

@@ -40,13 +40,13 @@ class Asking:
     model: str | None = None
 
     def document_parts(self, parts: Sequence[str | Image]) -> list[Json]:
-        return [self._image_part(part) if isinstance(part, Image) else _text_part(part) for part in parts]
+        return [self._image_part(part) if isinstance(part, Image) else text_part(part) for part in parts]
 
     def body(self, document: list[Json], prompt: str, schema: Json | None) -> Json:
         """The document comes first, so that all questions share its prefill."""
         effort = self.reasoning_effort or "none"
         messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
-        messages.append({"role": "user", "content": [*document, _text_part(prompt)]})
+        messages.append({"role": "user", "content": [*document, text_part(prompt)]})
         body: Json = {
             "model": self.model,
             "messages": messages,
@@ -83,7 +83,7 @@ class Asking:
         return {"type": "image_url", "image_url": {"url": url, "detail": self.detail or "auto"}}
 
 
-def _text_part(text: str) -> Json:
+def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 

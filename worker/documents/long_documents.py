@@ -5,8 +5,9 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from haloq.api.sources.questions import Json
 from haloq.worker.chat.responses import Prepared
-from haloq.worker.documents.question import Json, TooLong
+from haloq.worker.documents.question import TooLong
 from haloq.worker.documents.rounds import PartAnswer, Rounds
 from haloq.worker.documents.splitting import split_document
 from haloq.worker.engine.engine import Engine

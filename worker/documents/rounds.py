@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from haloq.api.errors import RequestError
+from haloq.api.sources.questions import Json, text_part
 from haloq.worker.chat.responses import Prepared
-from haloq.worker.documents.question import Json, TooLong, text_part
+from haloq.worker.documents.question import TooLong
 from haloq.worker.documents.splitting import JOINT_TOKENS
 
 _ABOUT_A_PART = "That is one part of a longer document. Answer from this part alone, and say so if it cannot."

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from haloq.api.errors import RequestError
 from haloq.api.messages import ImageUrl
+from haloq.api.sources.questions import Json, text_part
 from haloq.worker.chat.frontend import Frontend
 from haloq.worker.chat.tokenizer import Tokenizer
-from haloq.worker.documents.question import Json, text_part
 
 JOINT_TOKENS = 4  # for what a chat format puts between two parts of a message
 # The best first: a heading, a paragraph, a line, a sentence, a word.

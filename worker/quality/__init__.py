@@ -1,0 +1,1 @@
+"""`haloq score`: how likely a model finds the answers of a quality panel."""

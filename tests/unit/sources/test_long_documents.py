@@ -3,10 +3,10 @@ import random
 import pytest
 
 from haloq.api.errors import RequestError
-from haloq.api.sources.questions import Asking
+from haloq.api.sources.questions import Asking, text_part
 from haloq.api.sources.source import ENDPOINTS, Request
 from haloq.worker.chat.frontend import Frontend
-from haloq.worker.documents.question import TooLong, prepare_request, text_part
+from haloq.worker.documents.question import TooLong, prepare_request
 from haloq.worker.documents.rounds import PartAnswer, Rounds
 from haloq.worker.documents.splitting import split_document, split_text
 from haloq.worker.engine.sequence import common_length
