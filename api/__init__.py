@@ -1,19 +1,39 @@
-"""What a submitter needs: wire types, the Redis store, sources and the client."""
+"""What a submitter needs. The names in `__all__` are public, and so is `haloq.api.tasks.run_batch`."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from haloq.api.errors import HaloqError
+from haloq.api.errors import HaloqError, NotFoundError, StoreError, StoreFullError
 
 if TYPE_CHECKING:
     from haloq.api.client import Client
+    from haloq.api.results import Failure, Result
+    from haloq.api.status import Batch, Counts, Worker
 
-__all__ = ["Client", "HaloqError"]
+__all__ = [
+    "Batch",
+    "Client",
+    "Counts",
+    "Failure",
+    "HaloqError",
+    "NotFoundError",
+    "Result",
+    "StoreError",
+    "StoreFullError",
+    "Worker",
+]
+# Everything imports this package for its errors, so the rest is imported when it is asked for.
+_MODULES = {
+    "Batch": "status",
+    "Client": "client",
+    "Counts": "status",
+    "Failure": "results",
+    "Result": "results",
+    "Worker": "status",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Everything imports this package for its errors, and most have no use for Redis.
-    if name != "Client":
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from haloq.api.client import Client
-
-    return Client
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -39,6 +39,7 @@ class Worker:
     state: WorkerState
     started_at: float  # by its own clock
     context: int | None = None  # unknown until the model has been loaded once
+    vision: bool = False
     fingerprint: str | None = None
     backend: str | None = None
     requests: int = 0  # in hand
@@ -51,6 +52,7 @@ class Queue:
     """The requests of a batch that wait for one model. The model is empty if any will do."""
 
     model: str
+    with_images: bool  # these go to a worker with vision, if the model has one
     waiting: int
     oversize: int  # of those, the ones that were too long for a worker
     needed_context: int  # for the longest of these
@@ -108,14 +110,19 @@ class Batch:
         found = []
         for queue in self.queues:
             able = [worker for worker in workers if not queue.model or queue.model in worker.names]
+            able = [worker for worker in able if worker.vision and queue.with_images] or able
             model = f" for the model {queue.model!r}" if queue.model else ""
+            images = " with images" if queue.with_images else ""
             largest = max((worker.context or queue.needed_context for worker in able), default=0)
             if not able:
                 remedy = " with --name set to it" if queue.model else ""
-                found.append(f"no worker is running{model}: {queue.waiting:,} wait. Start one{remedy}")
+                found.append(
+                    f"no worker is running{model}: {queue.waiting:,}{images} wait. Start one{remedy}"
+                )
             elif largest < queue.needed_context:
                 found.append(
-                    f"no worker{model} is large enough: {queue.oversize:,} wait for a context of up to "
-                    f"{queue.needed_context:,} tokens, and the largest is {largest:,}. Start a larger one"
+                    f"no worker{model} is large enough: {queue.oversize:,}{images} wait for a context of "
+                    f"up to {queue.needed_context:,} tokens, and the largest is {largest:,}. "
+                    "Start a larger one"
                 )
         return found

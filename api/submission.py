@@ -1,13 +1,51 @@
 """Puts a whole source on a shared Redis, for every way in."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import Any
 
 from haloq.api.bodies import parse_body
-from haloq.api.errors import RequestError
+from haloq.api.errors import HaloqError, RequestError, StoreError, StoreFullError
 from haloq.api.feeding import Feeder, Window
 from haloq.api.results import Failure, Result
-from haloq.api.sources.source import BadLine, Request
+from haloq.api.sources.recipe import layout_of
+from haloq.api.sources.source import BadLine, Request, Source
+from haloq.api.status import Batch
 from haloq.api.store.batches import Batches
+
+
+def create_batch(batches: Batches, source: Source, key: str | None = None, **options: Any) -> Batch:
+    """The batch for a source, as yet without its lines. `options` are those of `Batches.create`."""
+    identity = source.identity()
+    origin = {"source": identity, "layout": asdict(layout_of(source))}
+    batch = batches.status(batches.create(key, origin=origin, **options))
+    if batch.origin.get("source") != identity:
+        raise HaloqError(f"the key {key!r} belongs to {batch.id}, which has other requests")
+    return batch
+
+
+def feed_batch(
+    batches: Batches,
+    batch_id: str,
+    source: Source,
+    window: Window | None = None,
+    known: Callable[[Request], Result | None] | None = None,
+) -> None:
+    """With a window, the source may be larger than Redis, and outages are waited out."""
+    while True:
+        try:
+            batch = batches.status(batch_id)
+            if not (batch.sealed or batch.finished):
+                submit_items(batches, batch_id, source, window, known)
+            return
+        except HaloqError as error:
+            if not isinstance(error, StoreError) or isinstance(error, StoreFullError):
+                if batches.status(batch_id).status == "validating":
+                    batches.delete(batch_id)  # refused as a whole, so it must not keep its room
+                raise
+            if window is None:
+                raise
+        window.pause()
 
 
 def submit_items(

@@ -29,8 +29,7 @@ def run_batch(
     key = f"celery task {task.request.id}"
     try:
         with Client(redis_url) as client:
-            batch_id = client.store.find(key)
-            batch = client.status(batch_id) if batch_id else None
+            batch = client.find(key)
             if batch is None or not (batch.sealed or batch.finished):
                 batch = client.submit(requests, key=key, priority=priority)
     except StoreError as error:

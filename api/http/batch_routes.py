@@ -1,10 +1,13 @@
 """/v1/batches."""
 
+import hashlib
+import json
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
 
 from haloq.api.errors import RequestError
 from haloq.api.http.file_routes import ExpirySeconds
@@ -13,8 +16,10 @@ from haloq.api.http.objects import batch_object, page
 from haloq.api.http.settings import ServerSettings
 from haloq.api.sources.source import ENDPOINTS
 from haloq.api.store.batches import Batches
+from haloq.api.store.files import Files
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_RETRY_SECONDS = 1800  # OpenAI's client waits 10 minutes for an answer, and tries twice more
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
@@ -33,30 +38,41 @@ class _Creation(BaseModel):
     priority: Annotated[int, Field(ge=-100, le=100)] = 0  # ours
 
 
-def batch_routes(settings: ServerSettings, batches: Batches, intake: Intake) -> APIRouter:
-    router = APIRouter(prefix="/v1/batches")
+def batch_routes(settings: ServerSettings, files: Files, batches: Batches) -> APIRouter:
+    router, intake = APIRouter(prefix="/v1/batches"), Intake(batches, files)
 
-    def create_batch(fields: _Creation) -> dict[str, Any]:
+    def create_batch(fields: _Creation, headers: Headers) -> dict[str, Any]:
         if fields.endpoint not in ENDPOINTS:
             message = f"endpoint must be {' or '.join(ENDPOINTS)}, not {fields.endpoint[:100]!r}"
             raise RequestError(message, "unsupported_endpoint", "endpoint")
-        # Taken now, since a client may delete the file as soon as we have answered.
-        source = intake.fetch(fields.input_file_id, fields.endpoint)
+        files.get(fields.input_file_id)
         window, expiry = fields.completion_window, fields.output_expires_after
+        digest = hashlib.sha256(json.dumps(fields.model_dump(), sort_keys=True).encode()).hexdigest()
+        key, reuse_seconds = _key_against_twins(digest, headers)
+        origin = fields.model_dump(include={"input_file_id", "endpoint", "completion_window"})
         batch_id = batches.create(
+            key,
+            reuse_seconds=reuse_seconds,
             priority=fields.priority,
             keep_seconds=expiry.seconds if expiry else settings.keep_seconds,
             window_seconds=int(window[:-1]) * _UNIT_SECONDS[window[-1]] if settings.enforce_windows else None,
             metadata=fields.metadata,
-            origin=fields.model_dump(include={"input_file_id", "endpoint", "completion_window"}),
+            origin=origin | {"request": digest},
         )
-        created = batches.status(batch_id)
-        intake.enqueue(batch_id, source)
-        return batch_object(created)
+        batch = batches.status(batch_id)
+        if batch.origin.get("request") != digest:
+            raise RequestError(
+                f"the Idempotency-Key belongs to {batch_id}, which has other fields", "key_in_use"
+            )
+        if batch.status == "validating":
+            # Taken now, since a client may delete the file as soon as we have answered.
+            intake.enqueue(batch_id, intake.fetch(fields.input_file_id, fields.endpoint))
+        return batch_object(batch)
 
     @router.post("")
     async def create(request: Request) -> dict[str, Any]:
-        return await run_in_threadpool(create_batch, _Creation.model_validate_json(await request.body()))
+        fields = _Creation.model_validate_json(await request.body())
+        return await run_in_threadpool(create_batch, fields, request.headers)
 
     @router.get("")
     def list_batches(
@@ -77,3 +93,12 @@ def batch_routes(settings: ServerSettings, batches: Batches, intake: Intake) -> 
         return batch_object(batch)
 
     return router
+
+
+def _key_against_twins(request_digest: str, headers: Headers) -> tuple[str, int | None]:
+    """The batch's key, and for how long an earlier batch with that key is the answer."""
+    if given := headers.get("idempotency-key"):
+        return f"http key {given}", None
+    # OpenAI's clients send no key, but they count their retries.
+    is_retry = headers.get("x-stainless-retry-count", "0") != "0"
+    return f"http request {request_digest}", _RETRY_SECONDS if is_retry else 0

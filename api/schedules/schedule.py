@@ -95,8 +95,6 @@ class ScheduleState:
 
 @dataclass(frozen=True)
 class ScheduleTotals:
-    schedules: int
-    schedulers: int
     firings: int
     missed: int
     failed: int

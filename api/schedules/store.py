@@ -107,17 +107,11 @@ class Schedules:
             redis.zremrangebyscore("haloq:schedulers", "-inf", now)
             redis.zadd("haloq:schedulers", {f"{scheduler} {host}": now + seconds})
 
-    def scheduler_hosts(self) -> list[str]:
-        """One for each scheduler that is running."""
+    def has_scheduler(self, schedule: Schedule) -> bool:
         now = self.now()
         with self.connection.commands() as redis:
-            return [
-                each.decode().partition(" ")[2]
-                for each in redis.zrangebyscore("haloq:schedulers", now, "+inf")
-            ]
-
-    def has_scheduler(self, schedule: Schedule) -> bool:
-        return any(schedule.host in (None, host) for host in self.scheduler_hosts())
+            running = redis.zrangebyscore("haloq:schedulers", now, "+inf")
+        return any(schedule.host in (None, each.decode().partition(" ")[2]) for each in running)
 
     def totals(self) -> ScheduleTotals:
         names, now = self.names(), self.now()
@@ -126,9 +120,7 @@ class Schedules:
             due_times = [float(redis.hget(_key(name), "next_due") or now) for name in names]
         firings, missed, failed = (int(count or 0) for count in counts)
         overdue_seconds = now - min([now, *due_times])
-        return ScheduleTotals(
-            len(names), len(self.scheduler_hosts()), firings, missed, failed, overdue_seconds
-        )
+        return ScheduleTotals(firings, missed, failed, overdue_seconds)
 
     def act(self, name: str, action: str, values: Sequence[bytes] = (), **arguments: Any) -> Any:
         return self.connection.run("schedule", values, action=action, name=name, **arguments)

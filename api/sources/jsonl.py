@@ -49,8 +49,13 @@ class JsonlSource:
     @classmethod
     def from_requests(cls, requests: Iterable[Mapping[str, Any]]) -> "JsonlSource":
         file = tempfile.TemporaryFile()  # noqa: SIM115
-        file.writelines(json.dumps(request).encode() + b"\n" for request in requests)
-        return cls(file, "the list of requests")
+        source = cls(file, "the list of requests")
+        for number, request in enumerate(requests, start=1):
+            try:
+                file.write(json.dumps(request, default=_as_dict).encode() + b"\n")
+            except (TypeError, ValueError, RecursionError) as error:
+                raise HaloqError(f"request {number} cannot be written as JSON: {error}") from None
+        return source
 
     def __del__(self) -> None:
         self._file.close()
@@ -98,6 +103,12 @@ class JsonlSource:
         finally:
             if not self._file.closed:
                 reader.detach()
+
+
+def _as_dict(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
 
 
 def _parse(text: str | None) -> dict[str, Any]:

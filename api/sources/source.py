@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from haloq.api.errors import HaloqError, RequestError
 
@@ -53,7 +53,6 @@ class SourceSize:
     size_bytes: int
 
 
-@runtime_checkable
 class Source(Protocol):
     def __iter__(self) -> Iterator[Request | BadLine]:
         """The same items each time, in flat memory. Raises `HaloqError` if nothing can be read."""

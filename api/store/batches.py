@@ -14,6 +14,7 @@ from haloq.api.results import Failure, Result
 from haloq.api.status import Batch, Counts, Queue, Refusal, ResultKind
 from haloq.api.store import records
 from haloq.api.store.connection import Connection
+from haloq.api.store.routes import meaning_of_queue
 
 KEEP_SECONDS = 30 * 86400
 PRIORITIES = range(-100, 101)
@@ -39,6 +40,7 @@ class Batches:
         self,
         key: str | None = None,
         *,
+        reuse_seconds: float | None = None,
         priority: int = 0,
         keep_seconds: float = KEEP_SECONDS,
         window_seconds: float | None = None,
@@ -46,7 +48,10 @@ class Batches:
         origin: Mapping[str, Any] | None = None,
         submitted_at: float | None = None,
     ) -> str:
-        """Returns the id of an empty batch, or of the one that was already created for `key`."""
+        """Returns the id of an empty batch, or of the one that was already created for `key`.
+
+        With `reuse_seconds`, that one counts only if it is younger, and was not ended early.
+        """
         if priority not in PRIORITIES:
             raise HaloqError(f"a priority is a whole number from -100 to 100, not {priority}")
         check_keep_seconds(keep_seconds)
@@ -55,6 +60,7 @@ class Batches:
             "create",
             batch=batch_id,
             key=_key_digest(batch_id if key is None else key),
+            reuse_seconds=reuse_seconds,
             priority=priority,
             keep_seconds=math.ceil(keep_seconds),
             window_seconds=window_seconds,
@@ -117,8 +123,8 @@ class Batches:
             running=running,
             counts=counts,
             queues=[
-                Queue(model.decode(), pending + oversize, oversize, int(needed))
-                for model, pending, oversize, needed in sorted(queues)
+                Queue(*meaning_of_queue(name.decode()), pending + oversize, oversize, int(needed))
+                for name, pending, oversize, needed in sorted(queues)
                 if pending + oversize
             ],
             priority=int(fields["priority"]),

@@ -3,13 +3,15 @@
 import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from haloq.api.results import Result
 from haloq.api.status import Worker
 from haloq.api.store.connection import Connection
 from haloq.api.store.parts import forget_parts, load_parts, save_parts
 from haloq.api.store.records import PackedRequest, pack_result, unpack
+from haloq.api.store.routes import queue_name
 
 # So many requests with a common prefix stay together. More than that repay a second prefill.
 GROUP_REQUESTS = 64
@@ -37,27 +39,38 @@ class LeasedRequest:
 
 
 class Leases:
-    def __init__(self, connection: Connection, worker_id: str, names: Sequence[str], seconds: float) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        worker_id: str,
+        names: Sequence[str],
+        seconds: float,
+        vision: bool = False,
+    ) -> None:
         self._connection = connection
         self._worker_id = worker_id
-        self._models = ["", *names]
+        self._serves: dict[str, Any] = {
+            "queues": [queue_name(model, with_images=False) for model in ("", *names)],
+            "image_queues": [queue_name(model, with_images=True) for model in ("", *names)],
+            "vision": vision,
+        }
         self._seconds = seconds
 
     def has_work(self, context: int) -> bool:
-        return bool(self._connection.run("claim", models=self._models, context=context, requests=0))
+        return bool(self._connection.run("claim", context=context, requests=0, **self._serves))
 
     def claim(self, context: int, requests: int, tokens: int, size_bytes: int = 2**30) -> list[LeasedRequest]:
         """Requests of one batch, up to about the room given, which must not be zero."""
         reply = self._connection.run(
             "claim",
             worker=self._worker_id,
-            models=self._models,
             context=context,
             requests=requests,
             tokens=tokens,
             bytes=size_bytes,
             group_requests=GROUP_REQUESTS,
             lease_seconds=self._seconds,
+            **self._serves,
         )
         if reply is None:
             return []
@@ -107,7 +120,8 @@ class Leases:
             worker=self._worker_id,
             leases=list(leases),
             lease_seconds=self._seconds,
-            record=json.dumps(asdict(record)),
+            record=json.dumps(vars(record)),
+            **self._serves,
         )
         return {lease.decode() for lease in lost}
 

@@ -1,4 +1,4 @@
-"""What the queue knows of a request without a tokenizer: its model, its rough size and its relatives."""
+"""What the queue knows of a request without a tokenizer: its queue, its rough size and its relatives."""
 
 import hashlib
 import json
@@ -11,6 +11,16 @@ CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_IMAGE = 1000
 LEAST_SHARED_CHARACTERS = 256
 REMEMBERED_PREFIXES = 2**15
+_WITH_IMAGES = "\timages"  # a model's name is printable, and so has no tab
+
+
+def queue_name(model: str, with_images: bool) -> str:
+    """The model is empty if any will do."""
+    return model + _WITH_IMAGES * with_images
+
+
+def meaning_of_queue(name: str) -> tuple[str, bool]:
+    return name.removesuffix(_WITH_IMAGES), name.endswith(_WITH_IMAGES)
 
 
 class Router:
@@ -21,9 +31,10 @@ class Router:
         self._places: dict[bytes, int] = {}
 
     def route(self, request: Request, position: int) -> dict[str, Any]:
-        model = "" if self._any_worker else request.body.get("model") or ""
-        text = "".join(_pieces(request.body.get("messages") or request.body.get("prompt")))
-        route = {"model": model, "order": position, "tokens": len(text) // CHARACTERS_PER_TOKEN + 1}
+        pieces = list(_pieces(request.body.get("messages") or request.body.get("prompt")))
+        text, with_images = "".join(pieces), any(isinstance(piece, _ImagePiece) for piece in pieces)
+        queue = "" if self._any_worker else queue_name(request.body.get("model") or "", with_images)
+        route = {"queue": queue, "order": position, "tokens": len(text) // CHARACTERS_PER_TOKEN + 1}
         # A power of two, so that questions of different lengths cut their document at the same point.
         # It is at least 3/8 of the prompt, so a short system prompt alone makes no relatives.
         shared = 1 << (len(text) * 3 // 4).bit_length() >> 1
@@ -39,6 +50,10 @@ class Router:
         return self._places.setdefault(digest, position)
 
 
+class _ImagePiece(str):
+    """Stands for an image."""
+
+
 def _pieces(value: Any) -> Iterator[str]:
     """Stand-in text for a prompt, in its order and of about its weight. The body may yet be invalid."""
     if isinstance(value, str):
@@ -48,8 +63,8 @@ def _pieces(value: Any) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _pieces(item)
-    elif isinstance(value, dict) and "image_url" in value:
+    elif isinstance(value, dict) and value.get("image_url"):
         digest = hashlib.sha256(json.dumps(value["image_url"]).encode()).hexdigest()
-        yield digest.ljust(TOKENS_PER_IMAGE * CHARACTERS_PER_TOKEN)
+        yield _ImagePiece(digest.ljust(TOKENS_PER_IMAGE * CHARACTERS_PER_TOKEN))
     elif isinstance(value, dict):
         yield from _pieces(value.get("content") or value.get("text"))

@@ -21,9 +21,8 @@ import openai
 import psutil
 
 from haloq.api import Client
-from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.store.leases import Leases
-from support.service import Haloq, RedisServer, chat_line, made_up_answer, wait_until, write_jsonl
+from support.service import Haloq, RedisServer, chat_line, made_up_answer, store_of, wait_until, write_jsonl
 
 _generator = random.Random(0)
 _WORDS = [
@@ -88,7 +87,7 @@ def scale(folder):
     with ExitStack() as stack:
         calls = {}
         for count in (10_000, 500_000):
-            source = JsonlSource.from_requests(lines(count, 60))
+            source = write_jsonl(folder / "in.jsonl", lines(count, 60))
             server = stack.enter_context(RedisServer(folder / f"redis-{count}"))
             client = Client(server.url)
             client.submit(lines(1, 60), priority=-1)  # so that imports are not timed
@@ -98,7 +97,7 @@ def scale(folder):
             wait_until(lambda: not server.admin.info()["aof_rewrite_in_progress"])  # noqa: B023
             redis_mib = server.admin.info()["used_memory"] / 2**20
             print(f"{count:,} lines: {line_us:.0f} us a line, Redis {redis_mib:.0f} MiB")
-            leases = Leases(client.store.connection, "w", [], 600)
+            leases = Leases(store_of(client).connection, "w", [], 600)
             calls[f"a claim of 16 at {count:,}"] = partial(leases.claim, 1000, 16, 10**6)
             calls[f"a status at {count:,}"] = partial(client.status, batch.id)
         samples = {name: [] for name in calls}
@@ -114,7 +113,7 @@ def rate(folder):
     for count, characters in ((10_000, 8_000), (500, 256_000)):
         with RedisServer(folder / f"redis-{characters}") as server, Client(server.url) as client:
             batch = client.submit(lines(count, characters))
-            leases, began = Leases(client.store.connection, "w", [], 600), time.perf_counter()
+            leases, began = Leases(store_of(client).connection, "w", [], 600), time.perf_counter()
             while held := leases.claim(10**6, 1, 10**6):
                 leases.finish([made_up_answer(request, text(2000)) for request in held])
             seconds = time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""A TCP relay to a test's own Redis, which can lose what passes through it."""
+"""A TCP relay to a test's own Redis or server, which can lose what passes through it."""
 
 import selectors
 import socket
@@ -7,8 +7,8 @@ from contextlib import suppress
 
 
 class FlakyLink:
-    def __init__(self, redis_port, tls=None):
-        self._redis_port = redis_port
+    def __init__(self, far_port, tls=None):
+        self._far_port = far_port
         self._tls = tls
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -35,7 +35,7 @@ class FlakyLink:
                 threading.Thread(target=self._serve, args=[self._listener.accept()[0]], daemon=True).start()
 
     def _serve(self, near):
-        with near, suppress(OSError), socket.create_connection(("127.0.0.1", self._redis_port)) as far:
+        with near, suppress(OSError), socket.create_connection(("127.0.0.1", self._far_port)) as far:
             for end in (near, far):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._ends.add(far)

@@ -65,6 +65,11 @@ def choices(output_lines):
     return [(line["custom_id"], line["response"]["body"]["choices"]) for line in output_lines]
 
 
+def store_of(client):
+    """For tests that look behind the public client."""
+    return client._store
+
+
 def made_up_answer(leased, text="answer", finish_reason="stop"):
     """For tests of the store, in which the test is the worker."""
     request, _ = leased.packed.unpack()

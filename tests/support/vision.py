@@ -5,6 +5,7 @@ import io
 from functools import cache
 
 import numpy as np
+import pillow_heif
 from PIL import Image
 
 from haloq.api.bodies import CHAT_URL, parse_body
@@ -68,6 +69,7 @@ def noise_image(seed, width=120, height=90):
 
 
 def file_bytes(image, format="PNG", **options):
+    pillow_heif.register_heif_opener()  # it also registers the writer
     image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 

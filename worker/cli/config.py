@@ -74,7 +74,7 @@ def _read(path: Path) -> _Values:
         raise HaloqError(f"cannot read the settings file {path}: {error.strerror}") from None
     except ValueError as error:
         raise HaloqError(f"the settings file {path} is not TOML in UTF-8: {error}") from None
-    if (version := document.pop("format", FORMAT_VERSION)) != FORMAT_VERSION:
+    if str(version := document.pop("format", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise NewerFormatError(f"the settings file {path}", version, FORMAT_VERSION)
     values: _Values = {}
     for name, value in document.items():

@@ -1,12 +1,14 @@
 """The entry point. It words errors, and imports little, so that `run` can start its worker first."""
 
 import gc
+import io
 import os
 import signal
 import sys
 
 from haloq.api.errors import HaloqError
 from haloq.worker.cli.config import read_settings_file
+from haloq.worker.cli.terminal import say
 
 EXIT_NOTHING_RAN = 2
 
@@ -14,6 +16,8 @@ EXIT_NOTHING_RAN = 2
 def main() -> None:
     # A shell starts background commands with SIGINT ignored, and `kill -INT` should stop those too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a letter of a file's name
     try:
         _obey()
     except HaloqError as error:
@@ -44,5 +48,5 @@ def _obey() -> None:
 
 
 def _fail(message: str) -> None:
-    print(f"haloq: {message}", file=sys.stderr)
+    say(f"haloq: {message}")
     sys.exit(EXIT_NOTHING_RAN)

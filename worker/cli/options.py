@@ -20,6 +20,7 @@ def setting(name: str, description: str, **details: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=description, **details)
 
 
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[str, setting("model", "A GGUF file, or hf:OWNER/REPO[/FILE].", metavar="M")]
 Vision = Annotated[
     str | None,

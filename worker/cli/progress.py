@@ -8,19 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from haloq.api.status import Counts, Worker
+from haloq.worker.cli.terminal import say
 from haloq.worker.cli.units import format_duration
 
 _RATE_SECONDS = 20.0
 _LOG_SECONDS = 10.0
-
-
-def say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
-
-
-def printable(text: str) -> str:
-    """Users' text must not steer the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 class Progress:
@@ -53,7 +45,7 @@ class Progress:
             parts.append(f"{counts.failed:,} failed")
         if workers and all(worker.state == "loading" for worker in workers):
             parts.append("loading the model")
-        elif workers and (rates := self._rates(now, workers)):
+        elif workers and any(rates := self._rates(now, workers)):  # no token moves while an image is encoded
             parts.append(f"{rates[0]:,.0f} prompt and {rates[1]:,.1f} output tokens/s")
         if len(workers) > 1:
             parts.append(f"{len(workers)} workers")
@@ -76,13 +68,13 @@ class Progress:
             say(line)
             self._shown_at, self._shown_done = now, counts.done
 
-    def _rates(self, now: float, workers: Sequence[Worker]) -> tuple[float, float] | None:
+    def _rates(self, now: float, workers: Sequence[Worker]) -> tuple[float, float]:
         prompt = sum(worker.counters.get("prefill_tokens", 0) for worker in workers)
         output = sum(worker.counters.get("decode_tokens", 0) for worker in workers)
         if self._samples and (prompt < self._samples[-1][1] or output < self._samples[-1][2]):
             self._samples.clear()  # a worker has left
         self._samples.append((now, prompt, output))
-        # A sweep counts its tokens when it ends, so the span reaches back to before the last change.
+        # One layer of a sweep can take long, so the span reaches back to before the last change.
         while len(self._samples) > 2 and now - self._samples[1][0] > _RATE_SECONDS:
             if self._samples[1][1:] == (prompt, output):
                 del self._samples[1]
@@ -90,7 +82,7 @@ class Progress:
                 self._samples.popleft()
         then, prompt_then, output_then = self._samples[0]
         if now - then < 0.5:
-            return None
+            return 0.0, 0.0
         return (prompt - prompt_then) / (now - then), (output - output_then) / (now - then)
 
     def _erase(self) -> None:

@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import typer
+
 from haloq.worker.cli.options import setting
+from haloq.worker.cli.terminal import say
 from haloq.worker.cli.units import parse_duration, parse_size
 from haloq.worker.engine.settings import EngineSettings
 from haloq.worker.folders import home_folder
@@ -18,6 +21,7 @@ _URLS = "redis://:PASSWORD@HOST:PORT/DB, rediss://... or unix:///PATH."
 # --help would show a password from the settings file as the default.
 RedisUrl = Annotated[str, setting("redis", _URLS, metavar="URL", show_default=False)]
 Keep = Annotated[str, setting("keep", "How long a finished batch stays in Redis.", metavar="TIME")]
+Priority = Annotated[int, typer.Option(min=-100, max=100, help="Higher runs first.")]
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,6 @@ def model_names(model: str) -> tuple[str, ...]:
 
 def warn_about(connection: "Connection") -> None:
     """In the log of a process that keeps one, and else on standard error."""
-    from haloq.worker.cli.progress import say
-
     for warning in connection.warnings():
         if _log.hasHandlers():
             _log.warning("%s", warning)

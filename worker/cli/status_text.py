@@ -7,31 +7,45 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from haloq.api.client import Client
 from haloq.api.status import Batch, Worker
-from haloq.worker.cli.progress import printable, summary
+from haloq.api.store.batches import Batches
+from haloq.api.store.leases import live_workers
+from haloq.worker.cli.progress import summary
+from haloq.worker.cli.terminal import printable
 from haloq.worker.cli.units import format_duration
 
 LISTED_BATCHES = 20
+# The public ones, which are the same in Python and in JSON.
+_BATCH_FIELDS = (
+    *("id", "status", "finished", "total", "running", "counts", "priority", "metadata"),
+    *("created_at", "started_at", "finished_at", "requests_per_second", "seconds_left"),
+)
+_WORKER_FIELDS = ("id", "names", "state", "context", "vision", "fingerprint", "requests", "problem")
 
 
-def print_status(client: Client, batch_id: str | None, as_json: bool) -> None:
-    workers = client.workers()
-    batches = [client.status(batch_id)] if batch_id else list(islice(client.batches(), LISTED_BATCHES))
+def print_status(store: Batches, batch_id: str | None, as_json: bool) -> None:
+    workers = live_workers(store.connection)
+    batches = [store.status(batch_id)] if batch_id else list(islice(store.newest_first(), LISTED_BATCHES))
     if as_json:
         documents = [_document(batch, workers) for batch in batches]
         subject = documents[0] if batch_id else {"batches": documents}
-        print(json.dumps(subject | {"workers": [asdict(worker) for worker in workers]}))
+        print(json.dumps(subject | {"workers": [_fields(worker, _WORKER_FIELDS) for worker in workers]}))
         return
     lines = [line for batch in batches for line in _batch_lines(batch, workers, detailed=bool(batch_id))]
     lines = (lines or ["no batches"]) + ([_worker_line(worker) for worker in workers] or ["no workers"])
-    lines += [f"warning: {warning}" for warning in client.store.connection.warnings()]
+    lines += [f"warning: {warning}" for warning in store.connection.warnings()]
     print(printable("\n".join(lines)))
 
 
 def _document(batch: Batch, workers: Sequence[Worker]) -> dict[str, Any]:
-    fields = {name: value for name, value in asdict(batch).items() if name != "origin"}
-    return fields | {"seconds_left": batch.seconds_left, "obstacles": batch.obstacles(workers)}
+    return _fields(batch, _BATCH_FIELDS) | {
+        "counts": asdict(batch.counts),
+        "obstacles": batch.obstacles(workers),
+    }
+
+
+def _fields(subject: Batch | Worker, names: Sequence[str]) -> dict[str, Any]:
+    return {name: getattr(subject, name) for name in names}
 
 
 def _batch_lines(batch: Batch, workers: Sequence[Worker], detailed: bool) -> list[str]:
@@ -65,6 +79,8 @@ def _worker_line(worker: Worker) -> str:
     parts = [worker.state, f"{worker.requests:,} requests"]
     if worker.context:
         parts.append(f"context {worker.context:,}")
+    if worker.vision:
+        parts.append("vision")
     parts.append(f"serves {' | '.join(worker.names)}")
     return f"worker {worker.id}  {', '.join(parts)}" + (f"\n  {worker.problem}" if worker.problem else "")
 

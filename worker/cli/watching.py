@@ -1,17 +1,20 @@
 """Follows a batch on a shared Redis, through outages too."""
 
 import time
+from collections.abc import Callable
 from typing import Self
 
-from haloq.api.client import Client
 from haloq.api.errors import StoreError
 from haloq.api.status import Batch
-from haloq.worker.cli.progress import Progress, say, summary
+from haloq.api.store.batches import Batches
+from haloq.api.store.leases import live_workers
+from haloq.worker.cli.progress import Progress, summary
+from haloq.worker.cli.terminal import say
 
 
 class Watcher:
-    def __init__(self, client: Client, batch_id: str) -> None:
-        self._client = client
+    def __init__(self, batches: Batches, batch_id: str) -> None:
+        self._batches = batches
         self._batch_id = batch_id
         self._progress = Progress()
         self._began = time.monotonic()
@@ -23,7 +26,7 @@ class Watcher:
         self._progress.__exit__()
 
     def look(self) -> Batch:
-        batch, workers = self._client.status(self._batch_id), self._client.workers()
+        batch, workers = self._batches.status(self._batch_id), live_workers(self._batches.connection)
         for obstacle in batch.obstacles(workers):
             self._progress.note(f"note: {obstacle}", topic=obstacle.partition(":")[0])
         self._progress.show(batch.counts, batch.total, workers, batch.seconds_left)
@@ -32,16 +35,19 @@ class Watcher:
     def pause(self) -> None:
         self._look_later()
 
-    def until_finished(self) -> Batch:
+    def until_finished(self, if_unsealed: Callable[[], None] | None = None) -> Batch:
+        """A Redis that is killed can lose its last writes, and with them the end of a submission."""
         batch: Batch | None = self.look()
         while not (batch and batch.finished):
+            if batch and not batch.sealed and if_unsealed:
+                if_unsealed()
             batch = self._look_later()
         return batch
 
     def summarise(self, batch: Batch) -> None:
         examples = {}
         if commonest := next(iter(batch.counts.errors), None):
-            for result in self._client.results(batch.id):
+            for result in self._batches.results(batch.id):
                 if result.failure and result.failure.code == commonest and result.error_message:
                     examples[commonest] = result.error_message
                     break
@@ -54,7 +60,3 @@ class Watcher:
         except StoreError as error:
             self._progress.note(f"warning: {error}. Still waiting")
             return None
-
-
-def exit_status(batch: Batch) -> int:
-    return 0 if batch.status == "completed" and not batch.counts.failed else 1

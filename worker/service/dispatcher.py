@@ -37,7 +37,7 @@ class Dispatcher:
         self._started_at = time.time()
         # Nothing is retried within a call: the loop comes round again.
         connection = Connection(settings.redis_url, REDIS_TIMEOUT_SECONDS, retries=0)
-        self._leases = Leases(connection, self.id, settings.names, settings.lease_seconds)
+        self._leases = Leases(connection, self.id, settings.names, settings.lease_seconds, settings.vision)
         self._supervisor, self._events = supervisor, supervisor.events
         self._holdings = Holdings()
         self._stop_at: float | None = None
@@ -72,6 +72,7 @@ class Dispatcher:
             state=self._state(),
             started_at=self._started_at,
             context=info.context if info else None,
+            vision=self._settings.vision,
             fingerprint=info.fingerprint if info else None,
             backend=f"{info.backend} ({info.backend_reason})" if info else None,
             requests=len(self._holdings),

@@ -13,6 +13,7 @@ class WorkerSettings:
     redis_url: str = field(repr=False)
     engine: EngineSettings
     names: tuple[str, ...]  # responses carry the first
+    vision: bool = False  # known before the model has loaded, so that other workers leave it the images
     # The only worker there will be: a request that is too long for it fails, and waits for no other.
     alone: bool = False
     # Of the requests in hand, as stored. The worker holds them once, and the engine child once more.

@@ -5,7 +5,7 @@ if not is_active(id) then return false end
 local total = tonumber(field(id, 'total'))
 if args.first > total then return total end
 
-local models = {}
+local queues = {}
 for index, line in ipairs(args.lines) do
   local position = args.first + index - 1
   if position >= total then
@@ -17,7 +17,7 @@ for index, line in ipairs(args.lines) do
         call('HINCRBY', batch_key(id, 'payload_uses'), digest, 1)
       end
       enqueue(id, position, line.route)
-      models[line.route.model] = true
+      queues[line.route.queue] = true
     else
       call('HSET', batch_key(id, 'results'), position, ARGV[1 + index])
       count(id, line.tally, 1)
@@ -26,9 +26,9 @@ for index, line in ipairs(args.lines) do
   end
 end
 call('HSET', batch_key(id), 'total', total)
-for model in pairs(models) do
-  call('SADD', batch_key(id, 'models'), model)
-  offer(id, model)
+for queue in pairs(queues) do
+  call('SADD', batch_key(id, 'queues'), queue)
+  offer(id, queue)
 end
 if field(id, 'status') == 'validating' then expire_later(id) end
 return total

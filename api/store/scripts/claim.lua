@@ -1,18 +1,18 @@
 -- Leases requests of one batch: the highest in priority, and among equals the one served longest ago.
 -- Returns nothing if no request suits the worker. With no room for requests, it only tells whether one does.
 
-local function fitting_oversize(id, model, limit)
-  return call('ZRANGEBYSCORE', batch_key(id, 'oversize:' .. model), '-inf', args.context, 'LIMIT', 0, limit)
+local function fitting_oversize(id, queue, limit)
+  return call('ZRANGEBYSCORE', batch_key(id, 'oversize:' .. queue), '-inf', args.context, 'LIMIT', 0, limit)
 end
 
-local function first_in_line(model)
-  local ready, rank = 'haloq:ready:' .. model, 0
+local function first_in_line(queue)
+  local ready, rank = 'haloq:ready:' .. queue, 0
   while true do
     local id, turn = unpack(call('ZRANGE', ready, rank, rank, 'WITHSCORES'))
     if not id then return end
-    if call('EXISTS', batch_key(id, 'pending:' .. model)) == 1 or fitting_oversize(id, model, 1)[1] then
+    if call('EXISTS', batch_key(id, 'pending:' .. queue)) == 1 or fitting_oversize(id, queue, 1)[1] then
       return id, tonumber(turn)
-    elseif call('EXISTS', batch_key(id, 'oversize:' .. model)) == 1 then
+    elseif call('EXISTS', batch_key(id, 'oversize:' .. queue)) == 1 then
       rank = rank + 1
     else
       call('ZREM', ready, id)
@@ -20,21 +20,26 @@ local function first_in_line(model)
   end
 end
 
-local id, model, best_turn
-for _, name in ipairs(args.models) do
+-- A worker without vision can only fail requests with images, so it leaves them to any that has it.
+for _, name in ipairs(args.image_queues) do
+  if args.vision or call('EXISTS', 'haloq:vision:' .. name) == 0 then table.insert(args.queues, name) end
+end
+
+local id, queue, best_turn
+for _, name in ipairs(args.queues) do
   local candidate, turn = first_in_line(name)
-  if candidate and (not id or turn < best_turn) then id, model, best_turn = candidate, name, turn end
+  if candidate and (not id or turn < best_turn) then id, queue, best_turn = candidate, name, turn end
 end
 if not id then return false end
 if args.requests == 0 then return true end
 
 local number = call('INCR', 'haloq:fence')
 local lease = id .. ':' .. string.format('%d', number) .. ':' .. args.worker
-local queue = batch_key(id, 'oversize:' .. model)
-local candidates = fitting_oversize(id, model, args.requests)
+local waiting = batch_key(id, 'oversize:' .. queue)
+local candidates = fitting_oversize(id, queue, args.requests)
 if not candidates[1] then
-  queue = batch_key(id, 'pending:' .. model)
-  candidates = call('ZRANGE', queue, 0, args.requests + args.group_requests - 1)
+  waiting = batch_key(id, 'pending:' .. queue)
+  candidates = call('ZRANGE', waiting, 0, args.requests + args.group_requests - 1)
 end
 
 -- Requests with a common prefix have the same order. They stay together, even past the room asked for.
@@ -61,7 +66,7 @@ for _, request in ipairs(candidates) do
   end
 
   tokens, bytes = tokens + route.tokens, bytes + size
-  call('ZREM', queue, request)
+  call('ZREM', waiting, request)
   call('HSET', batch_key(id, 'leased'), request, lease)
   call('SADD', lease_key(lease), request)
   local record = call('HGET', batch_key(id, 'requests'), request)
@@ -73,6 +78,6 @@ for _, request in ipairs(candidates) do
 end
 
 call('ZADD', LEASES, now + args.lease_seconds, lease)
-call('ZADD', 'haloq:ready:' .. model, number - field(id, 'priority') * TURNS_PER_PRIORITY, id)
+call('ZADD', 'haloq:ready:' .. queue, number - field(id, 'priority') * TURNS_PER_PRIORITY, id)
 if not field(id, 'started_at') then call('HSET', batch_key(id), 'started_at', now, 'done_before', done(id)) end
 return { lease, field(id, 'submitted_at'), taken, payloads }

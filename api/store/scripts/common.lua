@@ -1,5 +1,5 @@
 -- Stands before every script. ARGV[1] is a JSON object; further arguments are binary values.
--- docs/service.md describes the keys. Only commands of Redis 6.2 are used.
+-- docs/reference.md lists the keys. Only commands of Redis 6.2 are used.
 --
 -- A full Redis refuses a script only at its first write, and never refuses a removal. So the scripts
 -- that must work when it is full (renew, cancel, delete) remove something first.
@@ -31,10 +31,10 @@ end
 
 local function for_each_key(id, action)
   for _, part in ipairs(LINE_PARTS) do action(batch_key(id, part)) end
-  for _, model in ipairs(call('SMEMBERS', batch_key(id, 'models'))) do
-    action(batch_key(id, 'pending:' .. model))
+  for _, queue in ipairs(call('SMEMBERS', batch_key(id, 'queues'))) do
+    action(batch_key(id, 'pending:' .. queue))
   end
-  action(batch_key(id, 'models'))
+  action(batch_key(id, 'queues'))
   local key = field(id, 'key')
   if key then action('haloq:key:' .. key) end
   action(batch_key(id))
@@ -45,18 +45,18 @@ local function expire_later(id)
   for_each_key(id, function(key) call('EXPIRE', key, seconds) end)
 end
 
--- Shows a batch to the workers of a model. It is first in line among batches of its priority.
-local function offer(id, model)
+-- Shows a batch to the workers that serve a queue. It is first in line among batches of its priority.
+local function offer(id, queue)
   if field(id, 'status') == 'in_progress' then
-    call('ZADD', 'haloq:ready:' .. model, 'NX', -field(id, 'priority') * TURNS_PER_PRIORITY, id)
+    call('ZADD', 'haloq:ready:' .. queue, 'NX', -field(id, 'priority') * TURNS_PER_PRIORITY, id)
   end
 end
 
 local function enqueue(id, request, route)
   if route.needs then
-    call('ZADD', batch_key(id, 'oversize:' .. route.model), route.needs, request)
+    call('ZADD', batch_key(id, 'oversize:' .. route.queue), route.needs, request)
   else
-    call('ZADD', batch_key(id, 'pending:' .. route.model), route.order, request)
+    call('ZADD', batch_key(id, 'pending:' .. route.queue), route.order, request)
   end
 end
 
@@ -104,7 +104,7 @@ local function hand_back(lease, request, route)
   unlease(lease, request)
   call('INCR', 'haloq:retries')
   enqueue(batch_of(lease), request, route)
-  offer(batch_of(lease), route.model)
+  offer(batch_of(lease), route.queue)
 end
 
 -- Results stay. Unfinished requests stay too, in no queue, for a retry.
@@ -115,9 +115,9 @@ local function stop(id, status)
     call('DEL', lease_key(lease))
   end
   call('DEL', batch_key(id, 'leased'))
-  for _, model in ipairs(call('SMEMBERS', batch_key(id, 'models'))) do
-    call('ZREM', 'haloq:ready:' .. model, id)
-    call('UNLINK', batch_key(id, 'pending:' .. model), batch_key(id, 'oversize:' .. model))
+  for _, queue in ipairs(call('SMEMBERS', batch_key(id, 'queues'))) do
+    call('ZREM', 'haloq:ready:' .. queue, id)
+    call('UNLINK', batch_key(id, 'pending:' .. queue), batch_key(id, 'oversize:' .. queue))
   end
   call('HSET', batch_key(id), 'status', status, 'finished_at', now)
   call('SREM', 'haloq:active', id)
@@ -135,7 +135,7 @@ local function start(id)
   call('HSET', batch_key(id), 'status', 'in_progress')
   call('HDEL', batch_key(id), 'finished_at')
   call('SADD', 'haloq:active', id)
-  for _, model in ipairs(call('SMEMBERS', batch_key(id, 'models'))) do offer(id, model) end
+  for _, queue in ipairs(call('SMEMBERS', batch_key(id, 'queues'))) do offer(id, queue) end
 end
 
 local function expire_overdue_batches()

@@ -1,8 +1,17 @@
 -- Creates a batch, once for its key. Returns the id of the batch that holds the key.
+-- With `reuse_seconds`, it takes the key over from a batch that is older than that, or was ended early.
 local id = args.batch
+
+local function may_reuse(holder)
+  if not args.reuse_seconds then return true end
+  local is_sound = is_active(holder) or field(holder, 'status') == 'completed'
+  return is_sound and args.reuse_seconds > math.abs(now - field(holder, 'created_at'))
+end
+
 local holder = call('GET', 'haloq:key:' .. args.key)
-if holder then return holder end
+if holder and (holder == id or may_reuse(holder)) then return holder end
 call('SET', 'haloq:key:' .. args.key, id)
+if holder then call('HDEL', batch_key(holder), 'key') end
 call('HSET', batch_key(id), 'key', args.key, 'status', 'validating', 'total', 0, 'created_at', now,
   'submitted_at', args.submitted_at or now, 'priority', args.priority,
   'keep_seconds', args.keep_seconds, 'details', args.details)

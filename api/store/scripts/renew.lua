@@ -6,6 +6,10 @@ local expiry = now + args.lease_seconds
 call('ZREMRANGEBYSCORE', WORKERS, '-inf', now)
 call('ZADD', WORKERS, expiry, args.worker)
 call('SET', record, args.record, 'EX', math.ceil(args.lease_seconds))
+-- These outlast a worker that signs off, so that images wait while it restarts.
+for _, queue in ipairs(args.vision and args.image_queues or {}) do
+  call('SET', 'haloq:vision:' .. queue, 1, 'EX', math.ceil(args.lease_seconds))
+end
 expire_overdue_batches()
 
 local lost = {}

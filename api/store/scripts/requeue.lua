@@ -16,14 +16,14 @@ for index, line in ipairs(args.lines) do
   if unchanged and call('HEXISTS', batch_key(id, 'leased'), request) == 0
     and call('HEXISTS', batch_key(id, 'routes'), request) == 1 then
     local route = route_of(id, request)
-    if not call('ZSCORE', batch_key(id, 'pending:' .. route.model), request) then
-      call('ZREM', batch_key(id, 'oversize:' .. route.model), request)
+    if not call('ZSCORE', batch_key(id, 'pending:' .. route.queue), request) then
+      call('ZREM', batch_key(id, 'oversize:' .. route.queue), request)
       call('HDEL', batch_key(id, 'results'), request)
       count(id, line.tally, -1)
       route.strikes, route.needs = nil, nil
       call('HSET', batch_key(id, 'routes'), request, cjson.encode(route))
       enqueue(id, request, route)
-      offer(id, route.model)
+      offer(id, route.queue)
       requeued = requeued + 1
     end
     if ARGV[1 + index] ~= '' then call('HSET', batch_key(id, 'requests'), request, ARGV[1 + index]) end

@@ -5,12 +5,12 @@ import subprocess
 from haloq.api import Client
 from haloq.api.store.leases import Leases
 from support.monitoring import tool
-from support.service import RedisServer, chat_lines, made_up_answer
+from support.service import RedisServer, chat_lines, made_up_answer, store_of
 
 
 def test_a_snapshot_taken_during_a_batch_restores_it(haloq, redis_server, client, model, tmp_path):
     batch = client.submit(chat_lines(3))
-    leases = Leases(client.store.connection, "a worker that is lost with the box", [], seconds=1)
+    leases = Leases(store_of(client).connection, "a worker that is lost with the box", [], seconds=1)
     answered, _ = leases.claim(context=8192, requests=2, tokens=1000)
     leases.finish([made_up_answer(answered, "from before")])
     (tmp_path / "restored").mkdir()

@@ -19,7 +19,7 @@ from support.deployment import PATH, Deployment
 from support.machine import GIB, MIB
 from support.models import tiny_model
 from support.monitoring import ALERTS, DASHBOARD, StrixHalo, dashboard_queries, get, query, scrape, tool
-from support.service import chat_line, chat_lines, wait_until
+from support.service import chat_line, chat_lines, store_of, wait_until
 from support.shared import CHECKOUT
 
 DOCUMENT = "A document that every question is about. " * 12
@@ -49,7 +49,7 @@ def assert_private_and_durable(deployment, commands):
     with pytest.raises(redis.AuthenticationError):
         redis.Redis("127.0.0.1", deployment.ports["redis"], protocol=2, retry=None).ping()
     with Client(deployment.settings["HALOQ_REDIS"]) as client:
-        assert client.store.connection.warnings() == []
+        assert store_of(client).connection.warnings() == []
 
 
 def assert_clean_stop(commands):

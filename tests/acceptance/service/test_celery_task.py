@@ -6,7 +6,7 @@ import sys
 import time
 
 from haloq.api.store.leases import Leases
-from support.service import RedisServer, chat_lines, made_up_answer, wait_until
+from support.service import RedisServer, chat_lines, made_up_answer, store_of, wait_until
 
 APPLICATION = """
 import json, sys
@@ -58,7 +58,7 @@ def test_a_chain_and_a_chord_survive_a_killed_celery_worker(haloq, tmp_path, red
         first.kill()
         haloq.start("work", **application)
 
-        leases = Leases(client.store.connection, "w", [], 60)
+        leases = Leases(store_of(client).connection, "w", [], 60)
         while held := leases.claim(100, 10, 1000):
             leases.finish([made_up_answer(request) for request in held])
         wait_until(lambda: (tmp_path / "chain.json").exists() and (tmp_path / "chord.json").exists())

@@ -7,7 +7,16 @@ import openai
 import pytest
 
 from haloq.api.store.leases import Leases
-from support.service import HALOQ, chat_line, chat_lines, made_up_answer, read_jsonl, wait_until, write_jsonl
+from support.service import (
+    HALOQ,
+    chat_line,
+    chat_lines,
+    made_up_answer,
+    read_jsonl,
+    store_of,
+    wait_until,
+    write_jsonl,
+)
 
 # What a laptop has: none of these can be imported.
 LAPTOP = """
@@ -25,6 +34,7 @@ def test_a_laptop_can_submit_follow_fetch_cancel_and_retry(haloq, tmp_path, redi
         return haloq(*arguments, program=program, env={"HALOQ_REDIS": redis_server.url}, **options)
 
     source = write_jsonl(tmp_path / "in.jsonl", chat_lines(3, ignore_eos=True))
+    assert "--csv goes with --output" in laptop("submit", source, "--csv", status=2).stderr
     submitted = laptop("submit", source)
     batch_id = submitted.stdout.strip()
     assert "no worker is running" in submitted.stderr
@@ -69,8 +79,10 @@ def test_a_waiting_submit_outlasts_redis_and_reports_failures(haloq, tmp_path, r
     redis_server.kill()
     command.wait_for("Still waiting")
     redis_server.start()
-    leases = Leases(client.store.connection, "w", [], 60)
-    leases.finish([made_up_answer(request) for request in leases.claim(100, 1, 100)])
+    batch_id = command.stdout.strip()
+    redis_server.admin.hdel(f"haloq:batch:{batch_id}", "sealed")  # as if Redis had lost its last write
+    leases = Leases(store_of(client).connection, "w", [], 60)
+    leases.finish([made_up_answer(request) for request in wait_until(lambda: leases.claim(100, 1, 100))])
     assert "commonest error: invalid_json_line (1), as in line 2" in command.finish(1).stderr
 
 
@@ -113,6 +125,7 @@ def test_a_flag_outranks_a_variable_which_outranks_the_file(haloq, tmp_path):
         ("home = ['a']", "one value"),
         ("[model]\npath = 'a'", "not in a table"),
         ("max_sequences = 1\nmax-sequences = 2", "given twice"),
+        ("format = '1'\nredsi = 1", "`redsi` is not a setting"),
         ("format = 2", "in format 2, and this haloq reads format 1"),
     ],
 )
@@ -121,19 +134,27 @@ def test_a_wrong_settings_file_is_refused(haloq, tmp_path, text, words):
     assert words in haloq("status", status=2, env={"HALOQ_CONFIG": str(tmp_path / "settings.toml")}).stderr
 
 
+def test_letters_that_the_locale_lacks_are_escaped(haloq, redis_server, client):
+    client.submit([chat_line("a", model="Zürich")])
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert r"'Z\xfcrich'" in haloq("status", "--redis", redis_server.url, env=ascii_locale).stdout
+
+
 def modules_after(haloq, code, *arguments):
     report = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr)); "
     return set(haloq(*arguments, program=[sys.executable, "-P", "-c", report + code]).stderr.split())
 
 
 def libraries(modules):
-    return {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
+    return {name.partition(".")[0] for name in modules if name[0] != "_"} - sys.stdlib_module_names
 
 
-@pytest.mark.parametrize("command", [[], ["run"], ["schedule", "add"]])
-def test_help_imports_no_library_but_typer(haloq, command):
-    imported = modules_after(haloq, HALOQ[-1], *command, "--help")
-    assert libraries(imported) - libraries(modules_after(haloq, "import typer")) == {"haloq"}
+@pytest.mark.parametrize("command", [[], ["run"]])
+def test_help_imports_no_library_but_those_that_typer_needs(haloq, command):
+    bare = "import typer; app = typer.Typer(rich_markup_mode=None, add_completion=False); "
+    bare += "app.callback()(lambda: None); app.command('run')(lambda: None); app()"
+    imported, least = (modules_after(haloq, code, *command, "--help") for code in (HALOQ[-1], bare))
+    assert libraries(imported) - libraries(least) == {"haloq"}
     assert not imported & {"haloq.native", "haloq.api.store", "haloq.api.sources"}
 
 

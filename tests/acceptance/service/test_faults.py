@@ -11,7 +11,7 @@ import pytest
 
 from haloq.api.wakeups import WAKE_TASK, celery_app
 from support.flaky_link import FlakyLink
-from support.service import chat_line, wait_until
+from support.service import chat_line, store_of, wait_until
 
 LEASE_SECONDS = 2
 
@@ -106,7 +106,7 @@ def test_each_line_gets_one_result_with_the_undisturbed_bits(haloq, redis_server
 
         batches = []
         for kind in schedule:
-            while sum(batch.unfinished for batch in client.store.active()) < 2 * len(lines):
+            while sum(batch.unfinished for batch in store_of(client).active()) < 2 * len(lines):
                 batches.append(client.submit(lines).id)
             # The fault must meet work in progress.
             getattr(faults, kind)(generator.choice(wait_until(lambda: working(client, faults.workers))))

@@ -1,11 +1,12 @@
 """Images through the commands, as a user runs them."""
 
 import json
+import signal
 
 import numpy as np
 
 from haloq.api.bodies import CHAT_URL
-from support.service import read_jsonl, write_jsonl
+from support.service import read_jsonl, wait_until, write_jsonl
 from support.vision import asking, file_bytes, noise_image, real_vision_headers, tiny_vision
 
 
@@ -36,6 +37,19 @@ def test_a_bad_image_fails_its_line_alone_and_so_does_any_image_without_vision(h
     haloq(*arguments, "--vision", vision, status=1)
     failed = {name: code for name, code in errors(read_jsonl(output)).items() if code}
     assert failed == {"cut short": "invalid_image", "no image": "invalid_image"}
+
+
+def test_a_worker_without_vision_leaves_images_to_one_that_has_it(haloq, redis_server, client):
+    model, vision = tiny_vision("deepseek41")
+    haloq.worker(redis_server.url, model)
+    seeing = haloq.worker(redis_server.url, model, "--vision", vision)
+    wait_until(lambda: sorted(worker.vision for worker in client.workers()) == [False, True])
+    seeing.process.send_signal(signal.SIGSTOP)
+    batch = client.submit([image_line("photo", noise_image(0, 60, 40)), image_line("text", "Hello")])
+    wait_until(lambda: client.status(batch.id).counts.done)
+    assert [result.custom_id for result in client.results(batch.id)] == ["text"]
+    seeing.process.send_signal(signal.SIGCONT)
+    assert client.wait(batch.id, timeout_seconds=120).counts.succeeded == 2
 
 
 def test_logits_and_plan_take_vision(haloq, tmp_path):

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from haloq.api.schedules.store import Schedules
 from haloq.api.store.leases import Leases
-from support.service import made_up_answer, read_jsonl, wait_until
+from support.service import made_up_answer, read_jsonl, store_of, wait_until
 
 
 def test_two_schedulers_fire_each_due_time_once_through_kills_and_an_outage(
@@ -14,7 +14,7 @@ def test_two_schedulers_fire_each_due_time_once_through_kills_and_an_outage(
     (folder := tmp_path / "in").mkdir()
     for name in "ab":
         (folder / name).write_text(name)
-    redis, schedules = ["--redis", redis_server.url], Schedules(client.store.connection)
+    redis, schedules = ["--redis", redis_server.url], Schedules(store_of(client).connection)
     redis_server.admin.config_set("appendfsync", "always")
     schedulers = [haloq.start("scheduler", *redis) for _ in range(2)]
     add = ["schedule", "add", "n", folder, "--prompt", "?", "--output", tmp_path / "out", "--settle", "0s"]
@@ -27,7 +27,7 @@ def test_two_schedulers_fire_each_due_time_once_through_kills_and_an_outage(
     spare.wait_for("goes on trying")
     redis_server.start()
     (folder / "c").write_text("c")
-    leases, answered = Leases(client.store.connection, "test", [], 60), []
+    leases, answered = Leases(store_of(client).connection, "test", [], 60), []
 
     def work():
         if answers := [made_up_answer(each) for each in leases.claim(1000, 9, 10**6)]:

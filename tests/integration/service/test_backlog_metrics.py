@@ -4,7 +4,7 @@ from haloq.api.status import Worker
 from haloq.api.store.leases import Leases
 from haloq.monitoring.backlog import BacklogMetrics
 from support.monitoring import values_of
-from support.service import chat_lines, made_up_answer
+from support.service import chat_lines, made_up_answer, store_of
 
 
 def test_time_left_is_known_only_while_a_worker_can_finish_the_backlog(redis_server, client):
@@ -14,7 +14,7 @@ def test_time_left_is_known_only_while_a_worker_can_finish_the_backlog(redis_ser
         return values_of(metrics.read())["haloq_queue_time_left_seconds"]
 
     assert seconds_left() == 0
-    leases = Leases(client.store.connection, "w", ["m"], seconds=600)
+    leases = Leases(store_of(client).connection, "w", ["m"], seconds=600)
     leases.renew([], Worker("w", ["m"], "working", 0.0, context=8192))
     client.submit(chat_lines(3))
     assert math.isnan(seconds_left())

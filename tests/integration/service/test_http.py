@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+from functools import partial
 from urllib.parse import quote, urlsplit
 
 import openai
@@ -13,7 +14,8 @@ import pytest
 from haloq.api import Client
 from haloq.api.store.files import Files
 from haloq.api.store.leases import Leases
-from support.service import Haloq, RedisServer, chat_line, chat_lines, made_up_answer, wait_until
+from support.flaky_link import FlakyLink
+from support.service import Haloq, RedisServer, chat_line, chat_lines, made_up_answer, store_of, wait_until
 
 CHAT = "/v1/chat/completions"
 
@@ -58,7 +60,7 @@ def past(api, batch, status):
 
 
 def answer(client, count):
-    leases = Leases(client.store.connection, "w", ["gpt-4o"], 60)
+    leases = Leases(store_of(client).connection, "w", ["gpt-4o"], 60)
     leases.finish([made_up_answer(request) for request in leases.claim(1000, count, 10**6)])
 
 
@@ -155,6 +157,29 @@ def test_a_batch_that_cannot_run_is_refused_at_creation(api, change, status, wor
     assert list(api.batches.list()) == []
 
 
+def test_a_creation_whose_answer_was_lost_is_retried_without_making_a_twin(api, shared):
+    fields = {"input_file_id": upload(api, chat_lines(2)).id, "endpoint": CHAT, "completion_window": "24h"}
+    earlier = api.batches.create(**fields)
+    with FlakyLink(urlsplit(shared[2]).port) as link:
+        link.replies_to_lose = 1
+        retried = api.with_options(base_url=f"http://127.0.0.1:{link.port}/v1").batches.create(**fields)
+    assert not link.replies_to_lose and [batch.id for batch in api.batches.list()] == [retried.id, earlier.id]
+    assert past(api, retried, "validating").request_counts.total == 2
+
+    api.batches.cancel(retried.id)
+    never_arrived = api.batches.create(**fields, extra_headers={"x-stainless-retry-count": "1"})
+    assert never_arrived.id not in (earlier.id, retried.id)
+
+
+def test_an_idempotency_key_makes_one_batch(api):
+    fields = {"input_file_id": upload(api, chat_lines(1)).id, "endpoint": CHAT, "completion_window": "24h"}
+    keyed = partial(api.batches.create, **fields, extra_headers={"Idempotency-Key": "monday"})
+    assert keyed().id == keyed().id
+    with pytest.raises(openai.BadRequestError, match="other fields"):
+        keyed(completion_window="7d")
+    assert len(list(api.batches.list())) == 1
+
+
 def test_uploads_are_limited_and_expire(api, shared, redis_server):
     for size_bytes in (2 * 2**20 + 1, 20 * 2**20):
         with pytest.raises(openai.APIStatusError, match="2,097,152 bytes"):
@@ -179,8 +204,8 @@ def test_uploads_are_limited_and_expire(api, shared, redis_server):
 
 
 def test_a_batch_that_a_dead_server_left_half_read_is_completed(api, client):
-    file = Files(client.store.connection).add(io.BytesIO(content_of(chat_lines(3))), "in", 3600)
-    batch_id = client.store.create(origin={"input_file_id": file.id, "endpoint": CHAT})
+    file = Files(store_of(client).connection).add(io.BytesIO(content_of(chat_lines(3))), "in", 3600)
+    batch_id = store_of(client).create(origin={"input_file_id": file.id, "endpoint": CHAT})
     assert past(api, client.status(batch_id), "validating").request_counts.total == 3
 
 

@@ -4,6 +4,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import MappingProxyType
 
 import pytest
 
@@ -14,13 +15,14 @@ from haloq.api.results import Failure, Result
 from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.status import Worker
 from haloq.api.store.leases import Leases
-from support.service import RedisServer, chat_line, chat_lines, made_up_answer, wait_until
+from haloq.api.submission import create_batch, feed_batch
+from support.service import RedisServer, chat_line, chat_lines, made_up_answer, store_of, wait_until
 
 
 class Player:
-    def __init__(self, client, name="w", names=(), context=1000, lease_seconds=60):
-        self.leases = Leases(client.store.connection, name, names, lease_seconds)
-        self.record = Worker(name, list(names), "working", time.time(), context)
+    def __init__(self, client, name="w", names=(), context=1000, lease_seconds=60, vision=False):
+        self.leases = Leases(store_of(client).connection, name, names, lease_seconds, vision)
+        self.record = Worker(name, list(names), "working", time.time(), context, vision)
 
     def claim(self, requests=1000, tokens=10**9):
         return self.leases.claim(self.record.context, requests, tokens)
@@ -108,6 +110,29 @@ def test_a_request_goes_only_to_a_worker_with_its_model(client):
     assert ids(big.claim()) == ["named"]
 
 
+def test_images_go_to_a_worker_with_vision_while_their_model_has_one(client):
+    photo = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]
+    words = [{"type": "text", "text": "No picture", "image_url": None}]
+    lines = [chat_line("any", photo), *(chat_line(name, photo, model=name) for name in ("m", "other"))]
+    batch = client.submit([*lines, chat_line("words", words, model="m")])
+    blind = Player(client, "blind", ["m", "other"])
+    seeing = Player(client, "seeing", ["m"], context=100, lease_seconds=2, vision=True)
+    blind.renew()
+    seeing.renew()
+    assert sorted(ids(blind.claim() + blind.claim())) == ["other", "words"] and blind.claim() == []
+    held = seeing.claim() + seeing.claim()
+    assert sorted(ids(held)) == ["any", "m"]
+
+    seeing.leases.release([(request, 500) for request in held])
+    obstacles = client.status(batch.id).obstacles(client.workers())
+    assert len(obstacles) == 2 and all(
+        "1 with images wait" in each and "is 100" in each for each in obstacles
+    )
+    seeing.leases.sign_off()
+    assert blind.claim() == []  # it may only be restarting
+    assert sorted(ids(wait_until(blind.claim) + wait_until(blind.claim))) == ["any", "m"]
+
+
 def test_a_request_too_long_for_one_worker_waits_for_a_larger_one(client):
     batch = client.submit(chat_lines(1))
     small, large = Player(client, "small", context=100), Player(client, "large", context=700)
@@ -193,8 +218,8 @@ def test_cancel_keeps_finished_results_and_retry_runs_the_rest(client):
 
 
 def test_a_window_that_ends_keeps_finished_results(client):
-    batch_id = client.store.create(window_seconds=2)
-    client.feed(batch_id, JsonlSource.from_requests(chat_lines(2)))
+    batch_id = store_of(client).create(window_seconds=2)
+    feed_batch(store_of(client), batch_id, JsonlSource.from_requests(chat_lines(2)))
     worker = Player(client)
     worker.answer(worker.claim(requests=1))
     assert client.wait(batch_id).status == "expired"
@@ -207,12 +232,14 @@ def test_a_window_that_ends_keeps_finished_results(client):
 @pytest.mark.parametrize("ending", ["complete", "cancel", "delete", "abandon"])
 def test_a_batch_that_has_ended_leaves_nothing_behind(client, redis_server, ending):
     source = JsonlSource.from_requests([chat_line("a", "x" * 9000), chat_line("b", model="m"), {}])
-    batch_id = client.create(source, key="k", keep_seconds=1).id
+    batch_id = create_batch(store_of(client), source, key="k", keep_seconds=1).id
     if ending == "abandon":
         with pytest.raises(KeyboardInterrupt):
-            client.feed(batch_id, Interrupted(JsonlSource.from_requests(chat_lines(600)), after=550))
+            feed_batch(
+                store_of(client), batch_id, Interrupted(JsonlSource.from_requests(chat_lines(600)), after=550)
+            )
     else:
-        client.feed(batch_id, source)
+        feed_batch(store_of(client), batch_id, source)
         worker = Player(client, names=["m"])
         worker.answer(worker.claim(), finish_reason="length")
         {"complete": lambda _: worker.drain(), "cancel": client.cancel, "delete": client.delete}[ending](
@@ -247,9 +274,9 @@ class Interrupted:
 def test_a_key_makes_one_batch_through_interruptions_and_races(client):
     lines = chat_lines(1300)
     source = JsonlSource.from_requests(lines)
-    batch = client.create(source, key="once")
+    batch = create_batch(store_of(client), source, key="once")
     with pytest.raises(KeyboardInterrupt):
-        client.feed(batch.id, Interrupted(source, after=700))
+        feed_batch(store_of(client), batch.id, Interrupted(source, after=700))
     assert client.status(batch.id).total == 500 and Player(client).claim() == []
     with ThreadPoolExecutor(3) as pool:
         assert {again.id for again in pool.map(lambda _: client.submit(lines, key="once"), range(3))} == {
@@ -262,13 +289,14 @@ def test_a_key_makes_one_batch_through_interruptions_and_races(client):
 
 
 def test_a_source_larger_than_redis_is_refused_whole_or_fed_through_a_window(tmp_path):
-    source = JsonlSource.from_requests(chat_line(number, os.urandom(100_000).hex()) for number in range(120))
+    lines = [chat_line(number, os.urandom(100_000).hex()) for number in range(120)]
+    source = JsonlSource.from_requests(lines)
     with RedisServer(tmp_path, maxmemory="10mb") as server, Client(server.url) as client:
         with pytest.raises(StoreFullError, match="--wait"):
-            client.submit(source)
+            client.submit(lines)
         assert list(client.batches()) == []
-        batch = client.create(source)
-        client.feed(batch.id, source, Window(pause=Player(client).drain))
+        batch = create_batch(store_of(client), source)
+        feed_batch(store_of(client), batch.id, source, Window(pause=Player(client).drain))
         Player(client).drain()
         assert client.status(batch.id).counts.succeeded == 120
 
@@ -300,10 +328,10 @@ def test_a_killed_redis_comes_back_with_its_leases_and_results(client, redis_ser
 
 
 def test_settings_that_can_lose_work_are_named(client, redis_server):
-    assert client.store.connection.warnings() == []
+    assert store_of(client).connection.warnings() == []
     redis_server.admin.config_set("maxmemory-policy", "allkeys-lru")
     redis_server.admin.config_set("appendonly", "no")
-    eviction, persistence = client.store.connection.warnings()
+    eviction, persistence = store_of(client).connection.warnings()
     assert "noeviction" in eviction and "appendonly yes" in persistence
 
 
@@ -312,6 +340,14 @@ def test_data_of_another_format_is_left_alone(client, redis_server):
     with pytest.raises(HaloqError, match="format"):
         client.submit(chat_lines(1))
     assert redis_server.admin.dbsize() == 1
+
+
+def test_requests_may_be_any_mappings_and_one_that_is_not_json_is_named(client):
+    batch = client.submit([MappingProxyType(chat_line("a"))], key="k")
+    assert ids(Player(client).claim()) == ["a"]
+    assert client.find("k").id == batch.id and client.find("other") is None
+    with pytest.raises(HaloqError, match="request 2 cannot be written as JSON: it holds a bytes"):
+        client.submit([chat_line("a"), chat_line("b", b"Hello")])
 
 
 def test_an_id_cannot_name_another_key(client):

@@ -8,7 +8,8 @@ from haloq.api.feeding import Window
 from haloq.api.sources.questions import Question
 from haloq.api.sources.recipe import Recipe
 from haloq.api.store.leases import Leases
-from support.service import RedisServer, made_up_answer
+from haloq.api.submission import create_batch, feed_batch
+from support.service import RedisServer, made_up_answer, store_of
 
 MAXMEMORY_MIB = 10
 
@@ -22,16 +23,16 @@ def test_a_folder_far_larger_than_redis_passes_through_in_flat_memory(tmp_path):
     source = Recipe([str(folder)], [Question("answer", "What?")]).open()
     with RedisServer(tmp_path / "redis", maxmemory=f"{MAXMEMORY_MIB}mb", appendonly="no") as server:
         client = Client(server.url)
-        leases, peaks = Leases(client.store.connection, "test", [], 60), []
+        leases, peaks = Leases(store_of(client).connection, "test", [], 60), []
 
         def work():
             peaks.append(tracemalloc.get_traced_memory()[0])
             leases.finish([made_up_answer(each, "", "length") for each in leases.claim(9999, 9, 10**6)])
 
-        batch = client.create(source)
+        batch = create_batch(store_of(client), source)
         tracemalloc.start()
         try:
-            client.feed(batch.id, source, Window(work))
+            feed_batch(store_of(client), batch.id, source, Window(work))
         finally:
             tracemalloc.stop()
         while not client.status(batch.id).finished:

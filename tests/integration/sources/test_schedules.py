@@ -15,7 +15,7 @@ from haloq.api.sources.questions import Question
 from haloq.api.sources.recipe import Recipe
 from haloq.api.store.leases import Leases
 from support.documents import read_sheet
-from support.service import chat_line, made_up_answer, write_jsonl
+from support.service import chat_line, made_up_answer, store_of, write_jsonl
 
 DAY = 86400
 
@@ -26,8 +26,8 @@ class CrashError(Exception):
 
 class Nightly:
     def __init__(self, client, folder):
-        self.schedules = Schedules(client.store.connection)
-        self.leases = Leases(client.store.connection, "test", [], 60)
+        self.schedules = Schedules(store_of(client).connection)
+        self.leases = Leases(store_of(client).connection, "test", [], 60)
         self.source, self.output = folder / "in", folder / "in" / "results"
         self.source.mkdir()
         recipe = Recipe([str(self.source)], [Question("a", "What?"), Question("b", "Why?")])

@@ -31,7 +31,7 @@ def all_commands() -> Any:
     return typer.main.get_command(app)
 
 
-def _print_version(asked: bool | None) -> None:
+def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
@@ -40,10 +40,8 @@ def _print_version(asked: bool | None) -> None:
 
 
 def _root(
-    # Typer would import pydantic to check any other default, also for a command's --help.
     version: Annotated[
-        bool | None,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version."),
-    ] = None,
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     """Batch inference for models larger than memory."""

@@ -1,18 +1,22 @@
 """The commands for batches on a shared Redis. They work in a client-only install."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from haloq.api.errors import HaloqError
 from haloq.worker.cli.option_groups import with_option_groups
-from haloq.worker.cli.service_options import Keep, RedisUrl, warn_about
+from haloq.worker.cli.options import AsJson
+from haloq.worker.cli.service_options import Keep, Priority, RedisUrl, warn_about
 from haloq.worker.cli.source_options import AsCsv, SourceOptions
+from haloq.worker.cli.terminal import say
 from haloq.worker.cli.units import parse_duration
 
 if TYPE_CHECKING:
     from haloq.api.client import Client
     from haloq.api.status import Batch
+    from haloq.api.store.batches import Batches
 
 app = typer.Typer()
 
@@ -28,7 +32,7 @@ def submit(
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="FILE", help="Wait, and write the results.")
     ] = None,
-    priority: Annotated[int, typer.Option(min=-100, max=100, help="Higher runs first.")] = 0,
+    priority: Priority = 0,
     key: Annotated[str | None, typer.Option(help="Make at most one batch for this name.")] = None,
     keep: Keep = "30d",
     as_csv: AsCsv = False,
@@ -36,37 +40,35 @@ def submit(
     """Queue a batch and print its id. If interrupted, run it again: it resumes."""
     from haloq.api.feeding import Window
     from haloq.api.store.samples import Sample
+    from haloq.api.submission import create_batch, feed_batch
     from haloq.worker.cli.output import STANDARD_OUTPUT, check_output
-    from haloq.worker.cli.progress import say
-    from haloq.worker.cli.watching import Watcher, exit_status
+    from haloq.worker.cli.watching import Watcher
 
     if output:
         check_output(output, source.places)
-    requests, client, wait = source.open(output), _client(redis), wait or output is not None
+    elif as_csv:
+        raise HaloqError("--csv goes with --output. `haloq results --csv` can also write it later")
+    requests, batches, wait = source.open(output), _batches(redis), wait or output is not None
     if not requests.measure().requests:
         raise HaloqError("the input holds no requests")
-    warn_about(client.store.connection)
-    # The content is the key only until this command has ended, so that the same file can be run again.
-    batch_key = key or f"submit {requests.identity()} {priority}"
-    if not key and (earlier := client.store.find(batch_key)):
-        if client.status(earlier).status in ("cancelled", "expired"):
-            client.store.forget_key(earlier)
-        else:
-            say(f"resuming {earlier}")
-    batch = client.create(requests, key=batch_key, priority=priority, keep_seconds=parse_duration(keep))
-    sample = Sample(client.store, source.name)
+    warn_about(batches.connection)
+    batch_key = key or _passing_key(batches, f"submit {requests.identity()} {priority}")
+    batch = create_batch(batches, requests, batch_key, priority=priority, keep_seconds=parse_duration(keep))
+    sample = Sample(batches, source.name)
     sample.load()
     if source.limit:
         sample.save(batch.id, requests)
-    with Watcher(client, batch.id) as watcher:
+    with Watcher(batches, batch.id) as watcher:
+        window = Window(watcher.pause) if wait else None
+        feed = partial(feed_batch, batches, batch.id, requests, window, sample.answer)
         if wait:
             print(batch.id, flush=True) if output != STANDARD_OUTPUT else say(batch.id)
-        client.feed(batch.id, requests, Window(watcher.pause) if wait else None, sample.answer)
+        feed()
         if sample.reused:
             say(f"{sample.reused:,} answers are reused from the --limit sample")
-        batch = watcher.until_finished() if wait else watcher.look()
+        batch = watcher.until_finished(if_unsealed=feed) if wait else watcher.look()
     if output:
-        _write_results(client, batch, output, as_csv)
+        _write_results(batches, batch, output, as_csv)
     if wait:
         watcher.summarise(batch)
     else:
@@ -74,27 +76,37 @@ def submit(
         say(f"{batch.total:,} requests{refused}")
         print(batch.id, flush=True)
     if not key:
-        client.store.forget_key(batch.id)
-    raise typer.Exit(exit_status(batch) if wait else 0)
+        batches.forget_key(batch.id)
+    raise typer.Exit(1 if wait and (batch.status != "completed" or batch.counts.failed) else 0)
+
+
+def _passing_key(batches: "Batches", key: str) -> str:
+    """The content is the key only until `submit` has ended, so that the same file can be run again."""
+    if earlier := batches.find(key):
+        if batches.status(earlier).status in ("cancelled", "expired"):
+            batches.forget_key(earlier)
+        else:
+            say(f"resuming {earlier}")
+    return key
 
 
 @app.command()
 def status(
     redis: RedisUrl,
-    batch_id: Annotated[str | None, typer.Argument(metavar="BATCH", help="Without it, the latest.")] = None,
+    batch_id: Annotated[str | None, typer.Argument(metavar="BATCH", help="Without it, a list.")] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Follow it until it has finished.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show a batch, or the latest batches, and the workers."""
     from haloq.worker.cli.status_text import print_status
     from haloq.worker.cli.watching import Watcher
 
-    client = _client(redis)
+    batches = _batches(redis)
     if watch:
-        for watched in [batch_id] if batch_id else [batch.id for batch in client.store.active()]:
-            with Watcher(client, watched) as watcher:
+        for watched in [batch_id] if batch_id else [batch.id for batch in batches.active()]:
+            with Watcher(batches, watched) as watcher:
                 watcher.until_finished()
-    print_status(client, batch_id, as_json)
+    print_status(batches, batch_id, as_json)
 
 
 @app.command()
@@ -106,12 +118,11 @@ def results(
 ) -> None:
     """Write a batch's results in input order. While it runs, those so far."""
     from haloq.worker.cli.output import check_output
-    from haloq.worker.cli.progress import say
 
     check_output(output)
-    client = _client(redis)
-    batch = client.status(batch_id)
-    written, failed = _write_results(client, batch, output, as_csv)
+    batches = _batches(redis)
+    batch = batches.status(batch_id)
+    written, failed = _write_results(batches, batch, output, as_csv)
     if not batch.finished:
         say(f"the batch is still running: these are {written:,} of {batch.total:,} results")
     raise typer.Exit(1 if failed else 0)
@@ -120,8 +131,6 @@ def results(
 @app.command()
 def cancel(batch_id: BatchId, redis: RedisUrl) -> None:
     """Stop a batch. Its finished results are kept."""
-    from haloq.worker.cli.progress import say
-
     batch = _client(redis).cancel(batch_id)
     say(f"{batch.id} is {batch.status}, with {batch.counts.done:,} of {batch.total:,} results")
 
@@ -135,11 +144,9 @@ def retry(
     ] = None,
 ) -> None:
     """Run the failed and unfinished lines again, in the same batch."""
-    from haloq.worker.cli.progress import say
-
     client = _client(redis)
     counts = client.status(batch_id).counts
-    requeued = client.retry(batch_id, max_tokens)
+    requeued = client.retry(batch_id, max_tokens=max_tokens)
     say(f"{requeued:,} requests are queued again")
     if (left := counts.failed + (counts.cut_off if max_tokens else 0) - requeued) > 0:
         say(f"Redis holds no request for {left:,} more lines: submit their source again")
@@ -158,14 +165,21 @@ def _client(redis_url: str) -> "Client":
     return Client(redis_url)
 
 
-def _write_results(client: "Client", batch: "Batch", output: str, as_csv: bool) -> tuple[int, int]:
+def _batches(redis_url: str) -> "Batches":
+    from haloq.api.store.batches import Batches
+    from haloq.api.store.connection import Connection
+
+    return Batches(Connection(redis_url))
+
+
+def _write_results(batches: "Batches", batch: "Batch", output: str, as_csv: bool) -> tuple[int, int]:
     """Returns how many were written, and how many of them are failures."""
     from haloq.api.sheet import Layout
     from haloq.worker.cli.output import result_writer
 
     written = failed = 0
     with result_writer(output, Layout(**batch.origin.get("layout", {})), as_csv) as write:
-        for result in client.results(batch.id):
+        for result in batches.results(batch.id):
             write(result)
             written, failed = written + 1, failed + (result.failure is not None)
     return written, failed

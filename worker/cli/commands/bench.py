@@ -1,4 +1,4 @@
-"""`haloq bench`"""
+"""`haloq bench`."""
 
 import json
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from haloq.worker.cli.option_groups import with_option_groups
-from haloq.worker.cli.options import EngineOptions
+from haloq.worker.cli.options import AsJson, EngineOptions
 
 app = typer.Typer()
 
@@ -20,7 +20,7 @@ def bench(
     output_tokens: Annotated[int, typer.Option(min=1, help="Tokens of each answer.")] = 32,
     sequences: Annotated[int, typer.Option(min=1, help="Requests that run together.")] = 1,
     pruning: Annotated[bool, typer.Option(help="Skip the prefill work that no answer depends on.")] = True,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Measure the engine's prefill and decode speed."""
     settings = engine.settings()

@@ -10,6 +10,7 @@ from haloq.api.errors import HaloqError, RequestError
 from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import Context, Model, Vision, model_path, vision_path
 from haloq.worker.cli.source_options import SourceOptions
+from haloq.worker.cli.terminal import printable
 from haloq.worker.cli.units import format_duration
 
 if TYPE_CHECKING:
@@ -35,7 +36,6 @@ def check(
     items = source.open()
     path = model_path(model, weights=False)
     from haloq.worker.chat.frontend import Frontend
-    from haloq.worker.cli.progress import printable
     from haloq.worker.preview import Preview
     from haloq.worker.rates import known_rates
 

@@ -1,4 +1,4 @@
-"""`haloq doctor`"""
+"""`haloq doctor`."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -27,7 +27,7 @@ def doctor(
         list[int] | None, typer.Option(min=1, help="A prompt for --full, in place of 8K, 16K and 64K.")
     ] = None,
 ) -> None:
-    """Check the machine and the GPU's kernels, and print a report to paste."""
+    """Check the machine and the GPU's kernels. Prints a report to paste."""
     if full and not model:
         raise HaloqError("--full runs a model: give --model")
     if not full and (panel or prompt_tokens):

@@ -1,4 +1,4 @@
-"""`haloq logits`"""
+"""`haloq logits`."""
 
 import json
 import time
@@ -28,7 +28,9 @@ def logits(
         Path, typer.Argument(metavar="INPUT.json", help="A list of token ids, or a chat request.")
     ],
     engine: EngineOptions,
-    output: Annotated[Path, typer.Option(metavar="FILE.npy", help="Gets one row for each token.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE.npy", help="Gets one row for each token.")
+    ],
 ) -> None:
     """Write the f32 logits at every position of a prompt."""
     from haloq.worker.cli.output import check_output

@@ -1,4 +1,4 @@
-"""`haloq plan`"""
+"""`haloq plan`."""
 
 import json
 from dataclasses import asdict
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from haloq.worker.cli.option_groups import with_option_groups
-from haloq.worker.cli.options import EngineOptions
+from haloq.worker.cli.options import AsJson, EngineOptions
 from haloq.worker.cli.units import parse_size
 
 app = typer.Typer()
@@ -23,7 +23,7 @@ def plan(
     gpu_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Plan for a GPU that may use this much of it.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show how a model would use memory. Needs only its header."""
     memory_bytes = None if memory is None else parse_size(memory)

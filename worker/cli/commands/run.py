@@ -13,6 +13,7 @@ from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import EngineOptions, require_engine
 from haloq.worker.cli.service_options import CheckpointOptions, model_names
 from haloq.worker.cli.source_options import AsCsv, SourceOptions
+from haloq.worker.cli.terminal import say
 from haloq.worker.cli.units import format_duration
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def run(
     require_engine()
     from haloq.api.sources.recipe import layout_of
     from haloq.worker.cli.output import check_output, is_stream, result_writer
-    from haloq.worker.cli.progress import Progress, say, summary
+    from haloq.worker.cli.progress import Progress, summary
     from haloq.worker.local.folder import folder_of, run_folder
     from haloq.worker.local.local_worker import LocalWorker
     from haloq.worker.local.run import run_batch

@@ -1,19 +1,23 @@
 """`haloq schedule` and `haloq scheduler`. They work in a client-only install."""
 
 import json
+import logging
 import os
 import signal
 import socket
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from haloq.api.errors import HaloqError
 from haloq.worker.cli.option_groups import with_option_groups
-from haloq.worker.cli.service_options import RedisUrl, warn_about
+from haloq.worker.cli.options import AsJson
+from haloq.worker.cli.service_options import Priority, RedisUrl, warn_about
 from haloq.worker.cli.source_options import SourceOptions
+from haloq.worker.cli.terminal import printable, say
 from haloq.worker.cli.units import parse_duration
 
 if TYPE_CHECKING:
@@ -42,7 +46,7 @@ def add(
     host: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only this host's schedulers fire it.")
     ] = None,
-    priority: Annotated[int, typer.Option(min=-100, max=100, help="Higher runs first.")] = 0,
+    priority: Priority = 0,
     settle: Annotated[str, typer.Option(metavar="TIME", help="How long a file must stay the same.")] = "5s",
 ) -> None:
     """Add a schedule, or replace the one of that name."""
@@ -52,7 +56,6 @@ def add(
     from haloq.api.schedules.schedule import Schedule
     from haloq.api.schedules.timetable import Timetable
     from haloq.api.sources.source import UnreadableSourceError
-    from haloq.worker.cli.progress import say
 
     if source.places == ["-"]:
         raise HaloqError("a schedule cannot read standard input")
@@ -86,16 +89,12 @@ def add(
 
 
 @schedule.command("list")
-def list_schedules(
-    redis: RedisUrl, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
+def list_schedules(redis: RedisUrl, as_json: AsJson = False) -> None:
     """Show each schedule's last firing and its outcome, and the next."""
-    from haloq.worker.cli.progress import printable
-
     schedules = _schedules(redis)
     states = [schedules.state(name) for name in schedules.names()]
     if as_json:
-        print(json.dumps([{"name": state.schedule.name} | asdict(state) for state in states]))
+        print(json.dumps([_document(state) for state in states]))
     else:
         print(printable("\n".join(_describe(state, schedules) for state in states) or "no schedules"))
 
@@ -114,10 +113,8 @@ def run_now(
     everything: Annotated[bool, typer.Option("--all", help="Take unchanged files too.")] = False,
 ) -> None:
     """Fire a schedule once. If no scheduler is running, this command does the work, and so waits."""
-    import time
-
     from haloq.api.schedules.scheduler import TICK_SECONDS, Scheduler
-    from haloq.worker.cli.progress import Progress, say
+    from haloq.worker.cli.progress import Progress
 
     schedules = _schedules(redis)
     number = schedules.run_now(name, everything)
@@ -150,8 +147,6 @@ def scheduler(
     host: Annotated[str | None, typer.Option(metavar="NAME", help="By default this machine's name.")] = None,
 ) -> None:
     """Fire the schedules. Run it where their folders are; two may run at once."""
-    import logging
-
     from haloq.api.schedules.scheduler import Scheduler
     from haloq.worker.service.logs import start_logging
 
@@ -174,6 +169,21 @@ def _schedules(redis_url: str) -> "Schedules":
 def _absolute(place: str) -> str:
     """Links stay, since one may point to each night's folder."""
     return os.path.abspath(Path(place).expanduser())  # noqa: PTH100
+
+
+def _document(state: "ScheduleState") -> dict[str, Any]:
+    """Spelled out, so that what is stored can change without it."""
+    return {
+        "name": state.schedule.name,
+        "source": state.schedule.recipe.places,
+        "output": state.schedule.output,
+        "cron": state.schedule.timetable.cron,
+        "timezone": state.schedule.timetable.timezone,
+        "next_due": state.next_due,
+        "problem": state.problem,
+        "unfinished": [asdict(firing) for firing in state.unfinished],
+        "finished": [asdict(firing) for firing in state.finished],
+    }
 
 
 def _describe(state: "ScheduleState", schedules: "Schedules") -> str:

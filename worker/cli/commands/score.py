@@ -1,7 +1,6 @@
 """`haloq score`."""
 
 import json
-import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,8 @@ import typer
 
 from haloq.api.errors import HaloqError
 from haloq.worker.cli.option_groups import with_option_groups
-from haloq.worker.cli.options import EngineOptions
+from haloq.worker.cli.options import AsJson, EngineOptions
+from haloq.worker.cli.terminal import say
 
 if TYPE_CHECKING:
     from haloq.worker.quality.scoring import EncodedCase
@@ -24,8 +24,11 @@ app = typer.Typer()
 def score(
     panel: Annotated[Path, typer.Argument(help="A panel's folder, or its manifest.tsv.", metavar="PANEL")],
     engine: EngineOptions,
-    output: Annotated[Path | None, typer.Option(help="Also write each case's figures, as TSV.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the totals as JSON.")] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Also write each case's figures, as TSV."),
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Measure mean NLL and top-1 agreement on a quality panel."""
     from haloq.worker.cli.output import check_output
@@ -56,7 +59,7 @@ def score(
             tokens = np.array(case.prompt + case.targets[:-1], np.int32)
             result = score_case(frontend.tokenizer, case, model.logits(tokens, first=len(case.prompt) - 1))
             scores.append(result)
-            _note(f"{number}/{len(cases)} {result.id}: mean NLL {result.nll / result.target_tokens:.4f}")
+            say(f"{number}/{len(cases)} {result.id}: mean NLL {result.nll / result.target_tokens:.4f}")
         if table:
             write_cases(table, scores)
         totals = summarize(scores, judged) | {"system_fingerprint": model.info.fingerprint}
@@ -70,7 +73,7 @@ def _is_the_panels_checkpoint(model: Path) -> bool:
 
     revision = open_gguf(model, header_only=True).text("general.source.revision", "")
     if revision != PANEL_CHECKPOINT:
-        _note(
+        say(
             f"warning: the published figures and the pass mark are for DeepSeek V4.1 Flash at checkpoint "
             f"{PANEL_CHECKPOINT}, but this file's general.source.revision is {revision or 'not set'}"
         )
@@ -82,7 +85,7 @@ def _warn_of_other_prompts(cases: "list[EncodedCase]") -> None:
         case for case in cases if case.case.reference_prompt_tokens not in (None, len(case.prompt))
     ]:
         first = others[0]
-        _note(
+        say(
             f"warning: {len(others)} prompts differ in length from the panel's; {first.case.id} "
             f"has {len(first.prompt)} tokens here and {first.case.reference_prompt_tokens} there"
         )
@@ -112,7 +115,3 @@ def _report(totals: dict[str, Any]) -> str:
         mark = f"{PASS_TOKENS} tokens, mean NLL at most {PASS_MEAN_NLL}, top-1 at least {PASS_TOP1}"
         rows["pass mark"] = f"{'passed' if totals['passed'] else 'FAILED'} ({mark})"
     return "\n".join(f"{name:<17}{value}" for name, value in rows.items())
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)

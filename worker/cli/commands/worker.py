@@ -11,6 +11,7 @@ from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import EngineOptions, require_engine, setting
 from haloq.worker.cli.service_options import CheckpointOptions, RedisUrl, model_names, warn_about
 from haloq.worker.cli.units import parse_duration
+from haloq.worker.engine.settings import EngineSettings
 
 LEAST_SECONDS = 2.0
 
@@ -62,10 +63,12 @@ def worker(
     held_bytes = min(memory.total_bytes for memory in (host_memory(), cgroup_memory()) if memory) // 256
     other_bytes = PROCESS_BYTES + 2 * held_bytes + connection.local_growth_bytes()
     connection.close()
+    engine_settings = replace(checkpoints.applied_to(engine.settings()), other_processes_bytes=other_bytes)
     settings = WorkerSettings(
         redis_url=redis,
-        engine=replace(checkpoints.applied_to(engine.settings()), other_processes_bytes=other_bytes),
+        engine=engine_settings,
         names=tuple(dict.fromkeys([*model_names(engine.model), *(name or [])])),
+        vision=_has_vision(engine_settings),
         held_bytes=held_bytes,
         lease_seconds=lease_seconds,
         stall_seconds=stall_seconds,
@@ -77,3 +80,10 @@ def worker(
         worker_routes(settings, dispatcher.metrics).serve(listener)
         logging.getLogger(__name__).info("metrics are at %s/metrics", url)
     dispatcher.run()
+
+
+def _has_vision(settings: EngineSettings) -> bool:
+    from haloq.worker.models.files.gguf import open_gguf
+    from haloq.worker.models.layouts.vision import open_vision
+
+    return bool(open_vision(open_gguf(settings.model, header_only=True), settings.vision, header_only=True))
