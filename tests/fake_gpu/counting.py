@@ -23,12 +23,12 @@ WMMA_MULTIPLIES = 16**3
 WIDTH, HIDDEN_WIDTH = 5120, 2304
 EXPERT_TYPES = (Type.IQ2_XXS, Type.IQ2_XXS, Type.Q2_K)
 EXPERT_BYTES = 2 * HIDDEN_WIDTH * row_bytes(Type.IQ2_XXS, WIDTH) + WIDTH * row_bytes(Type.Q2_K, HIDDEN_WIDTH)
-# The large dense matrices: their type, outputs and width.
+# The large dense matrices: their type, outputs and width, and the parts of a grouped one.
 MATRICES = {
     "attn_q_a": (Type.Q8_0, 1280, WIDTH),
     "attn_q_b": (Type.Q8_0, 32768, 1280),
     "attn_kv": (Type.Q8_0, 512, WIDTH),
-    "attn_output_a": (Type.Q8_0, 1024, 4096),  # one of its eight groups
+    "attn_output_a": (Type.Q8_0, 8192, 4096, 8),
     "attn_output_b": (Type.Q8_0, WIDTH, 8192),
     "ffn_gate_shexp": (Type.Q8_0, HIDDEN_WIDTH, WIDTH),
     "ffn_down_shexp": (Type.Q8_0, WIDTH, HIDDEN_WIDTH),
@@ -77,12 +77,11 @@ def count(backend, operation, *arguments):
         return [Launch(**json.loads(line)) for line in file]
 
 
-def count_product(backend, rows, type, outputs, width):
+def count_product(backend, rows, type, outputs, width, parts=1):
     o = Operands(backend)
     weights = backend.allocate_arena(outputs * row_bytes(type, width)).view(type, outputs, width)
-    return count(
-        backend, backend.matmul, o.empty(Type.F32, rows, outputs), o.empty(Type.F32, rows, width), weights
-    )
+    out, x = o.empty(Type.F32, rows, outputs), o.empty(Type.F32, rows, parts * width)
+    return count(backend, backend.matmul, out, x, weights)
 
 
 def count_experts(backend, sizes):

@@ -76,6 +76,9 @@ def _instructions(lines):
         index_at[address] = len(program)
         if _WITHOUT_EFFECT.match(text):
             continue
+        if text.startswith("ds_load_2addr_b32"):
+            program += _two_loads(_parse(text))
+            continue
         parts = [_parse(part) for part in text.split(" :: ")]
         first = parts[0]
         if re.match("s_c?branch", first.opcode):
@@ -97,8 +100,18 @@ def _in_sequence(first, second):
     return [first, second, Instruction("v_mov_b32", [target, _SPARE_REGISTER], 0)]
 
 
+def _two_loads(both):
+    """Their offsets are in words. The first may overwrite the address, so that is copied."""
+    targets, address = both.operands
+    program = [Instruction("v_mov_b32", [_SPARE_REGISTER, address], 0)]
+    for i, number in enumerate(re.findall(r"\d+", targets)):
+        offset = 4 * both.fields.get(f"offset{i}", 0)
+        program.append(Instruction("ds_load_b32", [f"v{number}", _SPARE_REGISTER], 1, {"offset": offset}))
+    return program
+
+
 def _parse(text):
-    modifier = r" ([a-z_]+):(\S+)"
+    modifier = r" ([a-z_]+\d?):(\S+)"
     fields = {name: _modifier(value) for name, value in re.findall(modifier, text)}
     opcode, _, rest = re.sub(modifier, "", text).partition(" ")
     operands = rest.split(", ") if rest else []

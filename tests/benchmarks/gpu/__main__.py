@@ -31,8 +31,9 @@ def print_counts(backend):
     table(
         "Product", "Prefill: useful WMMA", "Decode: cycles / memory time", "Loads of a byte", "Lines a load"
     )
-    for name, (type, outputs, width) in MATRICES.items():
-        prefill, decode = (counting.count_product(backend, rows, type, outputs, width) for rows in (512, 16))
+    for name, shape in MATRICES.items():
+        type, outputs, width = shape[:3]
+        prefill, decode = (counting.count_product(backend, rows, *shape) for rows in (512, 16))
         share = counting.useful_share(prefill, 512 * outputs * width)
         row(f"`{name}`, {type.name}", f"{share:.0%}", *decoding(decode, outputs * row_bytes(type, width)))
     for tokens, experts, pairs in ((32768, 3, 1), (8192, 8, 16)):
@@ -53,11 +54,11 @@ def print_projection(costs):
     row("all", span(seconds, 1))
     row("**tokens a second**", f"**{span(projection.CONTEXT / seconds)}**")
 
-    table("Sequences at 64K", "GPU, ms a step", "Reads, ms a step", "Tokens/s", "Tokens/s with no reads")
-    for sequences in (1, 4, 16, 64, 128):
-        step, reads = projection.decode(costs, sequences)
-        rates = span(sequences / (step + reads), 1), span(sequences / step)
-        row(sequences, span(1000 * step), f"{1000 * reads:,.0f}", *rates)
+    table("Sequences at 64K", "GPU, ms a step", "Tokens/s: uniform routing", "skewed routing", "no reads")
+    for sequences, skewed_hits in projection.SKEWED_HITS.items():
+        step = projection.decode(costs, sequences)
+        reads = [projection.decode_reads(sequences, hits) for hits in (projection.CACHED_SHARE, skewed_hits)]
+        row(sequences, span(1000 * step), *(span(sequences / (step + each), 1) for each in (*reads, 0)))
 
 
 counted = bench.backend("machine")

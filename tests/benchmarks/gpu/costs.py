@@ -40,11 +40,18 @@ class Costs:
 
     def __init__(self, backend):
         self._backend = backend
-        for name in ("product", "experts", "_sample", "_attention", "_select"):
+        for name in ("product", "experts", "stream_weights", "_sample", "_attention", "_select"):
             setattr(self, name, cache(getattr(self, name)))
 
-    def product(self, rows, type, outputs, width):
-        return _time(counting.count_product(self._backend, rows, type, outputs, width))
+    def product(self, rows, *shape):
+        return _time(counting.count_product(self._backend, rows, *shape))
+
+    def stream_weights(self, rows):
+        """Counted on all the rows, since they share the projection."""
+        o = Operands(self._backend)
+        learned = o.empty(Type.F16, 24, 4 * WIDTH), o.input(1, 24), o.input(1, 3)
+        arguments = o.output(rows, 24), o.empty(Type.F32, rows, 4 * WIDTH), *learned, 20, 1e-20, 1e-6
+        return _time(counting.count(self._backend, self._backend.stream_weights, *arguments))
 
     def experts(self, sizes):
         return _time(counting.count_experts(self._backend, sizes))
@@ -74,8 +81,7 @@ class Costs:
             "gather": lambda: (x, o.empty(Type.E4M3_32, rows, width), None),
             "route": lambda: (ids, floats(6), x, floats(width, 1), None, Scoring.SQRT_SOFTPLUS, 1.5, True),
             "add_rows": lambda: (x, floats(width), o.tensor([(row, row) for row in range(rows)])),
-            "stream_weights": lambda: (x, floats(width, 1), floats(3, 1), 20, 1e-6),
-            "read_streams": lambda: (x, floats(4 * width), floats(4)),
+            "read_streams": lambda: (x, floats(4 * width), floats(4), floats(width, 1), 1e-20),
             "write_streams": lambda: (floats(4 * width), x, floats(24)),
             "engram_gate": lambda: (floats(4 * WIDTH), floats(5 * WIDTH), *[floats(WIDTH, 4)] * 2, 1e-20),
         }[name]()

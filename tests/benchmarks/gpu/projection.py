@@ -1,6 +1,6 @@
 """Adds up the operations of DeepSeek V4.1 Flash at a context of 64K, as worker/models/deepseek runs them.
 
-Times are pairs, as `costs.seconds` gives them. Routing is taken to be uniform, the worst case for the cache.
+Times are pairs, as `costs.seconds` gives them. Uniform routing is the worst case for the cache.
 """
 
 from collections import defaultdict
@@ -14,6 +14,7 @@ from haloq.worker.models.batch import TILE_ROWS
 CONTEXT = 65536
 SWEEP_TOKENS = 32768  # `haloq plan` gives these two for a 128 GB machine
 CACHED_SHARE = 9675 / 15360
+SKEWED_HITS = {1: 0.977, 16: 0.949, 64: 0.902}  # by sequences, from `cache_replay.py skewed`
 DISK_BYTES_PER_SECOND = 6.4e9  # measured by others, into registered memory
 ENGRAM_ROWS_PER_SECOND = 300_000  # assumed: 32 reads at a time, of about 100 microseconds each
 ENGRAM_ROWS = 48  # of a token
@@ -39,32 +40,38 @@ def prefill(costs):
             own["dense products"] += reading * CONTEXT / TILE_ROWS
         own["experts"] = _experts(costs, sweep) * tokens / sweep
         # A layer's experts are read while the GPU works on it or on the layer before. Engram's rows are asked
-        # for at the start of a sweep, and have what is left of the disk's time.
+        # for at the start of a sweep, and have what is left of the disk's time, until their own tile.
         spare = sum(own.values()) - _read_seconds(sweep) * tokens / sweep
         own["waiting for experts"] = np.maximum(-spare, 0)
+        in_tiles = np.maximum(spare - own["experts"], 0)
+        ahead += in_tiles
         if layer in _ENGRAM_LAYERS:
             ahead -= CONTEXT * ENGRAM_ROWS / len(_ENGRAM_LAYERS) / ENGRAM_ROWS_PER_SECOND
             own["waiting for Engram rows"] = np.maximum(-ahead, 0)
-        ahead = np.maximum(ahead, 0) + np.maximum(spare, 0)
+        ahead = np.maximum(ahead, 0) + np.maximum(spare, 0) - in_tiles
         for name, time in own.items():
             parts[name] += time
     return parts
 
 
 def decode(costs, sequences):
-    """The seconds of one step on the GPU, and those of its reads."""
+    """The seconds of one step on the GPU."""
     layers = (_layer(costs, layer, sequences, CONTEXT, one_sequence=False) for layer in range(40))
     step = sum(sum(parts.values()) for parts in layers) + 40 * _experts(costs, sequences)
-    step += costs.product(sequences, Type.Q8_0, 129280, WIDTH)
-    return step, 40 * _read_seconds(sequences) + sequences * ENGRAM_ROWS / ENGRAM_ROWS_PER_SECOND
+    return step + costs.product(sequences, Type.Q8_0, 129280, WIDTH)
+
+
+def decode_reads(sequences, hits):
+    """The seconds of one step's reads, none of which is taken to be hidden."""
+    return 40 * _read_seconds(sequences, hits) + sequences * ENGRAM_ROWS / ENGRAM_ROWS_PER_SECOND
 
 
 def _touched(tokens):
     return 384 * (1 - (1 - 6 / 384) ** tokens)
 
 
-def _read_seconds(tokens):
-    return _touched(tokens) * (1 - CACHED_SHARE) * EXPERT_BYTES / DISK_BYTES_PER_SECOND
+def _read_seconds(tokens, hits=CACHED_SHARE):
+    return _touched(tokens) * (1 - hits) * EXPERT_BYTES / DISK_BYTES_PER_SECOND
 
 
 def _experts(costs, tokens):
@@ -93,12 +100,9 @@ def _layer(costs, layer, rows, position, one_sequence):
     def each_row(name, width):
         return costs.row_wise(rows, name, width)
 
-    step = each_row("read_streams", WIDTH) + each_row("rms_norm", WIDTH) + each_row("write_streams", WIDTH)
-    # This norm is not in place, but the count of lines read and written is the same.
-    step += each_row("rms_norm", 4 * WIDTH) + costs.product(rows, Type.F16, 24, 4 * WIDTH)
-    step += each_row("stream_weights", 24)
+    step = each_row("read_streams", WIDTH) + costs.stream_weights(rows) + each_row("write_streams", WIDTH)
     dense = _remembering(costs, layer, rows) + product("attn_q_a") + each_row("rms_norm", 1280)
-    dense += product("attn_q_b") + 8 * product("attn_output_a") + product("attn_output_b")
+    dense += product("attn_q_b") + product("attn_output_a") + product("attn_output_b")
     dense += 2 * product("ffn_gate_shexp") + each_row("swiglu", HIDDEN_WIDTH) + product("ffn_down_shexp")
     dense += costs.product(rows, Type.F32, 384, WIDTH) + each_row("route", 384)
     if layer in _ENGRAM_LAYERS:

@@ -99,11 +99,11 @@ def _assert_bound_by_memory(launches, weight_bytes):
 
 @pytest.mark.parametrize("name", MATRICES)
 def test_a_dense_product_meets_its_counts(backend, name):
-    type, outputs, width = MATRICES[name]
-    prefill = counting.count_product(backend("machine"), 512, type, outputs, width)
+    type, outputs, width = MATRICES[name][:3]
+    prefill = counting.count_product(backend("machine"), 512, *MATRICES[name])
     assert 0.6 <= counting.useful_share(prefill, 512 * outputs * width) < 1
     for rows in (1, 16):
-        decode = counting.count_product(backend("machine"), rows, type, outputs, width)
+        decode = counting.count_product(backend("machine"), rows, *MATRICES[name])
         _assert_bound_by_memory(decode, outputs * row_bytes(type, width))
 
 

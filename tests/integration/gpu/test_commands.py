@@ -64,7 +64,8 @@ def test_a_worker_outlives_each_kind_of_failure_and_shares_its_gpu_with_nobody(
 
     def answers():
         batch = client.submit(chat_lines(2, logprobs=True, seed=1))
-        return [result.body["choices"] for result in client.results(client.wait(batch.id, 200).id)]
+        client.wait(batch.id, timeout_seconds=200)
+        return [result.body["choices"] for result in client.results(batch.id)]
 
     found = []
     reports = {
