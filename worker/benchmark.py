@@ -1,5 +1,6 @@
 """Measures an engine on random prompts, with no queue and no text."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,11 +32,16 @@ class GreedyChoice:
         self.tokens = list(record)
 
 
-def measure(engine: Engine, prompt_tokens: int, output_tokens: int, sequences: int) -> dict[str, Any]:
+def random_jobs(engine: Engine, prompt_tokens: int, output_tokens: int, sequences: int) -> Iterator[Job]:
     random = np.random.default_rng(0)
     for number in range(sequences):
         prompt = random.integers(engine.model.layout.vocabulary, size=prompt_tokens, dtype=np.int32)
-        engine.submit(Job(str(number), prompt, output_tokens, [GreedyChoice(output_tokens)]))
+        yield Job(str(number), prompt, output_tokens, [GreedyChoice(output_tokens)])
+
+
+def measure(engine: Engine, prompt_tokens: int, output_tokens: int, sequences: int) -> dict[str, Any]:
+    for job in random_jobs(engine, prompt_tokens, output_tokens, sequences):
+        engine.submit(job)
     counters = engine.counters
     read_before = counters.expert_read_bytes + counters.engram_read_bytes
     stepped_tokens = 0

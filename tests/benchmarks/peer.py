@@ -1,7 +1,8 @@
 """Measures haloq beside llama.cpp, on the same GGUF file and threads, in alternating runs.
 
 The first round tries each of llama.cpp's settings, and later rounds repeat those that won a phase.
-A ratio is haloq's median over the best median of llama.cpp. Run this on an idle machine.
+A ratio is haloq's median over the best median of llama.cpp. A share is the least time that the machine's
+limits allow for the same operations, over haloq's time. Run this on an idle machine.
 """
 
 import argparse
@@ -18,12 +19,20 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.versus.batches import Batch
 from benchmarks.versus.jobs import Job
+from benchmarks.versus.limits import Limits, measure_limits
+from benchmarks.versus.profiles import describe, least_seconds
+from benchmarks.versus.programs import output_of
 
 from haloq.worker.folders import cache_folder
 from haloq.worker.models.files.synthetic.model import write_synthetic
+from support.memory_cap import memory_cap
 from support.models import granite, smollm, tiny_model
 
 PEER = "llama.cpp"
+RESULT = (
+    "  {phase:8} {ratio:5.2f}x (target {target}x), {share:.0%} of the limit: "
+    "haloq {haloq:.1f}, {against} {theirs:.1f}"
+)
 
 
 class Row(NamedTuple):
@@ -59,10 +68,8 @@ def model_file(name, tiny):
     return path
 
 
-def measure(row, options):
+def measure(row, work, model, options):
     """Each contestant's runs, as a list of rates by phase."""
-    work = row.work.shrunk() if options.tiny else row.work
-    model = model_file(row.model, options.tiny)
     ours = work.ours(model, options.threads, shlex.split(options.haloq_options))
     peers = {
         f"{PEER} {settings}": partial(work.peer, model, options.threads, shlex.split(settings))
@@ -77,7 +84,7 @@ def measure(row, options):
             print(f"  {name}: {shown} (load {os.getloadavg()[0]:.1f})", file=sys.stderr)
         winners = {best_of(peers, runs, phase) for phase in row.targets}
         contestants = ours | {name: run for name, run in peers.items() if name in winners}
-    return work, runs
+    return runs
 
 
 def median_rate(runs, phase):
@@ -88,13 +95,25 @@ def best_of(names, runs, phase):
     return max(names, key=lambda name: median_rate(runs[name], phase))
 
 
-def comparisons(row, runs):
+def profile_of(name, options):
+    """From a run of its own, since counting takes time."""
+    command = [sys.executable, __file__, name, "--profile", "--json", "--threads", options.threads]
+    command += ["--tiny"] * options.tiny
+    if not (cap_bytes := ROWS[name].work.cap_bytes):
+        return json.loads(output_of(command))
+    with memory_cap(cap_bytes) as cap:
+        return json.loads(output_of(cap.wrap(command)))
+
+
+def comparisons(row, work, runs, phases, limits):
     peers = [name for name in runs if name.startswith(PEER)]
     pairs = [(phase, best_of(peers, runs, phase), target) for phase, target in row.targets.items()]
     if "haloq, no cap" in runs:
         pairs.append(("whole", "haloq, no cap", 0.8))
     for phase, other, target in pairs:
         ours, theirs = median_rate(runs["haloq"], phase), median_rate(runs[other], phase)
+        parts = [phase] if phase in phases else list(phases)
+        amount = sum(map(work.amount, parts)) if phase == "whole" else work.amount(phase)
         yield {
             "phase": phase,
             "haloq": ours,
@@ -102,7 +121,32 @@ def comparisons(row, runs):
             "theirs": theirs,
             "ratio": ours / theirs,
             "target": target,
+            "share": ours * sum(least_seconds(phases[part], limits) for part in parts) / amount,
         }
+
+
+def print_profile(phases, limits):
+    for phase, operations in phases.items():
+        print(f"  where {phase} spends {sum(work['seconds'] for work in operations.values()):.2f} s:")
+        print("\n".join(describe(operations, limits)), flush=True)
+
+
+def run_row(name, options):
+    row, model = ROWS[name], model_file(ROWS[name].model, options.tiny)
+    work = row.work.shrunk() if options.tiny else row.work
+    if options.profile and options.json:
+        print(json.dumps(work.profile(model, options.threads)))
+        return
+    limits = measure_limits(options.threads, model)
+    print(f"{name}, {options.threads} threads: {work}\n  limits: {limits}", flush=True)
+    phases = profile_of(name, options)
+    if not options.profile:
+        runs = measure(row, work, model, options)
+        limits = Limits(*map(max, limits, measure_limits(options.threads, model)))
+        print(f"  limits, the better of before and after: {limits}")
+        for result in comparisons(row, work, runs, phases, limits):
+            print(RESULT.format(**result))
+    print_profile(phases, limits)
 
 
 def main():
@@ -113,20 +157,13 @@ def main():
     parser.add_argument("--peer-settings", action="append", help="try only these: --peer-settings='-fa on'")
     parser.add_argument("--haloq-options", default="", help="add these: --haloq-options='--exact'")
     parser.add_argument("--tiny", action="store_true", help="check the benchmark itself, on tiny models")
-    parser.add_argument("--json", action="store_true", help="a line for each row, with every run")
+    parser.add_argument("--profile", action="store_true", help="only show where haloq spends its time")
+    parser.add_argument("--json", action="store_true", help="with --profile: the raw counts, and no cap")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}")
     for name in options.rows or ROWS:
-        print(f"{name}:", file=sys.stderr)
-        work, runs = measure(ROWS[name], options)
-        results = list(comparisons(ROWS[name], runs))
-        if options.json:
-            print(json.dumps({"row": name, "work": str(work), "results": results, "runs": runs}), flush=True)
-            continue
-        print(f"{name}, {options.threads} threads: {work}")
-        line = "  {phase:8} {ratio:5.2f}x (target {target}x)  haloq {haloq:.1f}, {against} {theirs:.1f}"
-        print("\n".join(line.format(**result) for result in results), flush=True)
+        run_row(name, options)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
+from benchmarks.versus.profiles import profile
 from benchmarks.versus.programs import HALOQ, output_of, peer_program
 
+from haloq.worker.benchmark import random_jobs
+from haloq.worker.engine.settings import EngineSettings
 from support.memory_cap import drop_from_page_cache, memory_cap
 
 ATTEMPTS = 5  # llama.cpp can exit before its logging thread has printed the result
@@ -39,6 +42,18 @@ class Batch:
                 replace(self, cap_bytes=None)._haloq, model, threads, options
             )
         return contestants
+
+    def profile(self, model, threads):
+        sizes = {"context": self.prompt_tokens + self.output_tokens, "max_sequences": self.sequences}
+        settings = EngineSettings(model, backend="cpu", threads=threads, uses_tokenizer=False, **sizes)
+        return profile(
+            settings,
+            lambda engine: random_jobs(engine, self.prompt_tokens, self.output_tokens, self.sequences),
+        )
+
+    def amount(self, phase):
+        """What a phase's rate counts. An answer's first token comes from its sweep."""
+        return self.sequences * (self.prompt_tokens if phase == "prefill" else self.output_tokens - 1)
 
     def peer(self, model, threads, settings):
         context = self.sequences * math.ceil((self.prompt_tokens + self.output_tokens) / 256) * 256

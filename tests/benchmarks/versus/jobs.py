@@ -16,7 +16,11 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import ClassVar
 
+from benchmarks.versus.profiles import profile
 from benchmarks.versus.programs import HALOQ, output_of, peer_program
+
+from haloq.worker.chat.frontend import Frontend
+from haloq.worker.engine.settings import EngineSettings
 
 URL = "/v1/chat/completions"
 SLOT_CONTEXT = 2048
@@ -42,6 +46,7 @@ class Job:
     lone_requests: int
     most_sentences: int = 50
     most_output_tokens: int = 64
+    cap_bytes: ClassVar = None
 
     PEER_SETTINGS: ClassVar = ("-np 16 -fa on", "-np 32 -fa on", "-np 16 -fa off")
 
@@ -54,6 +59,17 @@ class Job:
 
     def ours(self, model, threads, options):
         return {"haloq": partial(self._haloq, model, threads, options)}
+
+    def profile(self, model, threads):
+        def jobs_for(engine):
+            frontend = Frontend(model, engine.info.context)
+            for number, body in enumerate(body for group in self._groups() for body in group):
+                yield frontend.prepare(str(number), URL, body, seed=0, submitted_at=0).job
+
+        return profile(EngineSettings(model, backend="cpu", threads=threads), jobs_for)
+
+    def amount(self, _phase):
+        return 60 * (self.documents * len(QUESTIONS) + self.lone_requests)
 
     def peer(self, model, threads, settings):
         """The client is as kind as can be: a document's questions go one after another, so that its slot
