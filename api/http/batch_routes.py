@@ -45,10 +45,12 @@ def batch_routes(settings: ServerSettings, files: Files, batches: Batches) -> AP
         if fields.endpoint not in ENDPOINTS:
             message = f"endpoint must be {' or '.join(ENDPOINTS)}, not {fields.endpoint[:100]!r}"
             raise RequestError(message, "unsupported_endpoint", "endpoint")
-        files.get(fields.input_file_id)
         window, expiry = fields.completion_window, fields.output_expires_after
         digest = hashlib.sha256(json.dumps(fields.model_dump(), sort_keys=True).encode()).hexdigest()
         key, reuse_seconds = _key_against_twins(digest, headers)
+        is_replay = reuse_seconds is None and batches.find(key) is not None
+        if not is_replay:  # a replay's file may be gone by now
+            files.get(fields.input_file_id)
         origin = fields.model_dump(include={"input_file_id", "endpoint", "completion_window"})
         batch_id = batches.create(
             key,
@@ -64,7 +66,7 @@ def batch_routes(settings: ServerSettings, files: Files, batches: Batches) -> AP
             raise RequestError(
                 f"the Idempotency-Key belongs to {batch_id}, which has other fields", "key_in_use"
             )
-        if batch.status == "validating":
+        if batch.status == "validating" and not is_replay:
             # Taken now, since a client may delete the file as soon as we have answered.
             intake.enqueue(batch_id, intake.fetch(fields.input_file_id, fields.endpoint))
         return batch_object(batch)

@@ -177,6 +177,8 @@ def test_an_idempotency_key_makes_one_batch(api):
     assert keyed().id == keyed().id
     with pytest.raises(openai.BadRequestError, match="other fields"):
         keyed(completion_window="7d")
+    api.files.delete(fields["input_file_id"])
+    assert past(api, keyed(), "validating").request_counts.total == 1
     assert len(list(api.batches.list())) == 1
 
 
