@@ -3,11 +3,12 @@
 import numpy as np
 
 from haloq.native import Type
+from haloq.worker.models.files.tensor_types import WEIGHT_TYPES
 from support.operation_cases.case import F32_NOISE, Result, cases
 from support.reference import maths
 
 FLOATS = (Type.F32, Type.F16, Type.BF16)
-QUANTISED = (Type.Q8_0, Type.Q2_K, Type.Q4_K, Type.Q6_K, Type.IQ2_XXS)
+QUANTISED = tuple(Type[name] for name in WEIGHT_TYPES if Type[name] not in FLOATS)
 # Rounding a block of 32 normal values to 8 bits errs by 0.55% of their size. Six times that is never seen.
 _INT8_NOISE = 6 * 0.0055
 

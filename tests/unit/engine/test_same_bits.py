@@ -85,6 +85,25 @@ def test_pruning_saves_work_and_changes_no_bit(name):
     assert rows[0] < 0.7 * rows[1]
 
 
+@pytest.mark.parametrize("name", ["llama", "granite"])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_llamas_last_layer_is_pruned_and_changes_no_bit(name, layers):
+    tokens, logits, rows = random_tokens(0, 700), [], []
+
+    def count_rows(_kind, layer, positions, chosen):
+        rows[-1] += len(positions) * (layer == layers - 1)
+        return chosen
+
+    # The first sweep has two tiles, and no row that wants logits.
+    with engine_for(variant(name, layers=layers), sweep_tokens=555) as engine:
+        engine.model.overseer = count_rows
+        for engine.model.pruning in (True, False):
+            rows.append(0)
+            logits.append(all_logits(engine, tokens, first=690))
+    assert np.array_equal(*logits)
+    assert name == "llama" or rows == [10, 700]
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_questions_on_one_document_compute_it_once_also_when_they_come_late(name):
     document = random_tokens(0, 300)
@@ -139,6 +158,15 @@ def test_a_cancel_inside_a_sweep_leaves_the_others_as_they_were(name, moment, vi
     assert set(outcomes) == {job.id for job in jobs} - set(victims)
     for job in jobs:
         assert trace(job) == ([[]] if job.id in victims else undisturbed(name)[job.id])
+
+
+@pytest.mark.parametrize("moment", [1, 2])  # as it stores all keys, and as it finishes the wanted rows
+def test_a_cancel_inside_a_llamas_last_layer_leaves_the_others_as_they_were(moment):
+    jobs, alarm = leader_follower_and_strangers(), Alarm()
+    with engine_for(variant("granite", layers=1), alarm) as engine:
+        alarm.set(moment, lambda: engine.cancel("before"))
+        assert set(finish(engine, *jobs)) == {"leader", "follower", "after"}
+        assert [trace(job) for job in jobs] == [[[]], *(plain_trace(engine, job) for job in jobs[1:])]
 
 
 @pytest.mark.parametrize(("name", "moment"), MOMENTS)

@@ -107,4 +107,4 @@ def _wide_tiles() -> Iterator[tuple[Any, ...]]:
 
 
 def _ragged_width(type: Type) -> int:
-    return 512 if type in (Type.Q2_K, Type.Q4_K, Type.Q6_K, Type.IQ2_XXS) else 352
+    return 512 if tensor_types.TENSOR_TYPES[type.name].block_values > 32 else 352
