@@ -43,7 +43,10 @@ class Recipe:
             if not is_one_file or suffix in _TABLE_SUFFIXES + _DOCUMENT_SUFFIXES:
                 raise HaloqError(f"what should be asked about {first}? Give --prompt or --questions")
             if self.asking != Asking() or self.encoding:
-                raise HaloqError("JSONL holds whole requests: set the system text and the rest in its lines")
+                raise HaloqError(
+                    "JSONL holds whole requests, so of the source options it takes only --limit. "
+                    "Set max_tokens, the model and the rest in each line's body"
+                )
             lines = JsonlSource.from_path(first)
             return lines if self.limit is None else _FirstLines(lines, self.limit)
         if is_one_file and (suffix == ".jsonl" or str(first) == "-"):

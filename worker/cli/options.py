@@ -21,7 +21,7 @@ def setting(name: str, description: str, **details: Any) -> Any:
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Model = Annotated[str, setting("model", "A GGUF file, or hf:OWNER/REPO[/FILE].", metavar="M")]
+Model = Annotated[str, setting("model", "A GGUF file, a folder, or hf:OWNER/REPO[/FILE].", metavar="M")]
 Vision = Annotated[
     str | None,
     setting("vision", "The model's image encoder: a GGUF file, or hf:OWNER/REPO/FILE.", metavar="FILE"),

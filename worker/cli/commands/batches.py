@@ -147,7 +147,7 @@ def retry(
     client = _client(redis)
     counts = client.status(batch_id).counts
     requeued = client.retry(batch_id, max_tokens=max_tokens)
-    say(f"{requeued:,} requests are queued again")
+    say(f"requests queued again: {requeued:,}")
     if (left := counts.failed + (counts.cut_off if max_tokens else 0) - requeued) > 0:
         say(f"Redis holds no request for {left:,} more lines: submit their source again")
     print(batch_id)
