@@ -116,6 +116,9 @@ class Batch:
                 after += [piece.part(cut, piece.stop)] if cut < piece.stop else []
         return Batch(before), Batch(after)
 
+    def with_logits(self) -> "Batch":
+        return self.split(lambda segment: segment.first_logit)[1]
+
     def packed(self) -> "Batch":
         """The same rows, numbered without gaps."""
         pieces, row = [], 0

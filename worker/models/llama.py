@@ -60,17 +60,16 @@ class Llama(Model[LlamaLayout]):
         x = run.carry(self.layout.width)
         self.embed(x, run)
         self.backend.scale(x, self.layout.embedding_scale)
-        last, prunes = self.layout.layers - 1, run.is_sweep and self.pruning
         with self.scratch.scope():
             tiles = self._describe(run.batch, x)
             for layer in run.layers(self.layout.layers):
-                if prunes and layer == last:
+                if self._prunes(run, layer):
                     for rows in tiles:
                         run.pulse()
                         self._remember(layer, rows)
                 else:
                     self._layer(run, layer, x, tiles)
-        if prunes:
+        if self._prunes(run, last := self.layout.layers - 1):
             self._finish_wanted_rows(run, last, x)
         return [x]
 
@@ -79,9 +78,12 @@ class Llama(Model[LlamaLayout]):
         self.backend.scale(x, 1 / self.layout.logit_divisor)
         return self.project(x, self.weights["output"])
 
-    def _finish_wanted_rows(self, run: Pass, last: int, x: Tensor) -> None:
+    def _prunes(self, run: Pass, layer: int) -> bool:
         """A row without logits needs no more of the last layer than its keys and values."""
-        run.keep_only(run.batch.split(lambda segment: segment.first_logit)[1])
+        return self.pruning and run.is_sweep and layer == self.layout.layers - 1
+
+    def _finish_wanted_rows(self, run: Pass, last: int, x: Tensor) -> None:
+        run.keep_only(run.batch.with_logits())
         if run.batch.rows:
             with self.scratch.scope():
                 self._layer(run, last, x.slice(0, run.batch.rows), self._describe(run.batch, x))
@@ -139,7 +141,8 @@ class Llama(Model[LlamaLayout]):
         for rows in tiles:
             backend.matmul(rows.held["router"], rows.tile.of(normed), block["ffn_gate_inp"])
             mixture.route(routing, layer, rows.tile, rows.held["router"])
-        mixture.read_ahead(run, layer + 1, x.rows)
+        coming = run.batch.with_logits() if self._prunes(run, layer + 1) else run.batch
+        mixture.read_ahead(run, layer + 1, coming.rows)
         backend.zero(total)
         mixture.add(total, run, layer, normed, routing, inf)
         backend.add(x, total, self.layout.residual_scale)

@@ -91,7 +91,7 @@ class Model(ABC, Generic[L]):
         run = Pass(self.backend, self.scratch, Batch.of(segments), is_sweep, pulse)
         with self.scratch.scope(), suppress(AllCancelledError):
             residual = self.run_layers(run)
-            for tile in run.batch.split(lambda segment: segment.first_logit)[1].cut(LOGIT_ROWS):
+            for tile in run.batch.with_logits().cut(LOGIT_ROWS):
                 with self.scratch.scope():
                     logits = self.backend.download(self.logits(*(run.gather(tile, x) for x in residual)))
                 for piece, start in zip(tile.pieces, tile.starts, strict=False):

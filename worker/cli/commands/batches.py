@@ -73,7 +73,7 @@ def submit(
         watcher.summarise(batch)
     else:
         refused = f", of which {batch.counts.failed:,} have failed" if batch.counts.failed else ""
-        say(f"{batch.total:,} requests{refused}")
+        say(f"{batch.total:,} request{'' if batch.total == 1 else 's'}{refused}")
         print(batch.id, flush=True)
     if not key:
         batches.forget_key(batch.id)
