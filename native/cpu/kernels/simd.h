@@ -32,7 +32,11 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLL  // a check in each copy of a loop's body takes minutes to compile
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace haloq::cpu {
 // AMD's L2 holds a non-temporal line until it is used and then drops it first, so that weights streaming past
