@@ -22,7 +22,7 @@ struct alignas(64) Table {
 constexpr u8 with_parity(int signs) { return signs | __builtin_parity(signs) << 7; }
 
 // All the tables fit in registers, so a block of 16 rows takes about 50 instructions and no load.
-INLINE void expand_iq2_xxs(WeightBlock& block, const LaneRows&, i64, Words indices, Words signs_and_scale) {
+INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_scale) {
   static constexpr Table<u8, 512> kGridHalves([](int i) { return kIq2Grid[i % 256] >> i / 256 * 8; });
   static constexpr Table<u8, 128> kSigns(with_parity);
   static constexpr Table<u8, 128> kCodes(
@@ -68,7 +68,7 @@ INLINE Words signs_of_runs(Words signs_and_scale) {
 #ifdef HALOQ_AVX512
 
 // The grid is looked up in registers, 16 bits at a time.
-INLINE void expand_iq2_xxs(WeightBlock& block, const LaneRows&, i64, Words indices, Words signs_and_scale) {
+INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_scale) {
   // By a nibble in which one of the two pairs of bits is zero.
   static constexpr Table<u8, 64> kCodes([](int i) { return 64 + kIq2Magnitudes[(i | i >> 2) % 4 % 3]; });
   const auto repeated = [](__m512i words, int byte) {
@@ -100,9 +100,7 @@ INLINE void expand_iq2_xxs(WeightBlock& block, const LaneRows&, i64, Words indic
 #else
 
 // Magnitudes are looked up row by row.
-INLINE void expand_iq2_xxs(WeightBlock& block, const LaneRows& rows, i64 offset, Words,
-                           Words signs_and_scale) {
-  typedef i8 Bytes __attribute__((vector_size(4 * kLanes)));
+INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_scale) {
   static constexpr Table<u64, 256> kMagnitudes([](int index) {
     u64 run = 0;
     for (int i = 0; i < 8; ++i)
@@ -111,27 +109,33 @@ INLINE void expand_iq2_xxs(WeightBlock& block, const LaneRows& rows, i64 offset,
   });
   const Words signs = signs_of_runs(signs_and_scale);
   UNROLL for (int run = 0; run < 4; ++run) {
-    const auto of_lane = [&](int lane) { return &kMagnitudes.at[rows.row[lane][offset + run]]; };
+    const auto of_lane = [&](int lane) { return kMagnitudes.at[indices[lane] >> 8 * run & 255]; };
 #ifdef HALOQ_AVX2
     const auto four = [&](int first) {
-      const auto repeated = [&](int lane) { return _mm256_set1_epi64x(*of_lane(first + lane)); };
+      const auto repeated = [&](int lane) { return _mm256_set1_epi64x(of_lane(first + lane)); };
       return __m256(_mm256_blend_epi32(_mm256_blend_epi32(repeated(0), repeated(1), 0x0c),
                                        _mm256_blend_epi32(repeated(4), repeated(5), 0xc0), 0xf0));
     };
     const __m256 a = four(0), b = four(2);
-    const Words halves[2] = {Words(_mm256_shuffle_ps(a, b, 0x88)), Words(_mm256_shuffle_ps(a, b, 0xdd))};
+    const __m256 halves[2] = {_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xdd)};
     const Words own_signs =
         Words(_mm256_shuffle_epi8(__m256i(signs), __m256i((lane_numbers() % 4 * 4 + run) * 0x01010101)));
-#else
-    const Words halves[2] = {
-        from_lanes<Words>([&](int lane) { return static_cast<u32>(*of_lane(lane)); }),
-        from_lanes<Words>([&](int lane) { return static_cast<u32>(*of_lane(lane) >> 32); })};
-    const Words own_signs = (signs >> 8 * run & 255) * 0x01010101;
-#endif
     UNROLL for (int half = 0; half < 2; ++half) {
-      const Bytes positive = Bytes(own_signs & 0x08040201u << 4 * half) == 0;
-      block.codes[2 * run + half] = Words(64 - ((Bytes(halves[half]) ^ positive) - positive));
+      // Any set bit carries a byte past 127, and so makes it negative.
+      const __m256i directions = __m256i((own_signs & 0x08040201u << 4 * half) + 0x7f7f7f7f);
+      block.codes[2 * run + half] =
+          Words(_mm256_add_epi8(_mm256_sign_epi8(__m256i(halves[half]), directions), _mm256_set1_epi8(64)));
     }
+#else
+    typedef i8 Bytes __attribute__((vector_size(4 * kLanes)));
+    const Words own_signs = (signs >> 8 * run & 255) * 0x01010101;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const Words codes =
+          from_lanes<Words>([&](int lane) { return static_cast<u32>(of_lane(lane) >> 32 * half); });
+      const Bytes positive = Bytes(own_signs & 0x08040201u << 4 * half) == 0;
+      block.codes[2 * run + half] = Words(64 - ((Bytes(codes) ^ positive) - positive));
+    }
+#endif
   }
 }
 

@@ -105,7 +105,7 @@ INLINE void unpack_iq2_xxs(Blocks out, const LaneRows& rows, i64 at) {
     UNROLL for (int i = 0; i < 4; ++i) {
       WeightBlock& block = out.begin(first + i);
       block.scale[0] = scale * to_floats(words[2 * i + 1] >> 27 | 1);
-      expand_iq2_xxs(block, rows, at + 2 + 8 * (first + i), words[2 * i], words[2 * i + 1]);
+      expand_iq2_xxs(block, words[2 * i], words[2 * i + 1]);
     }
   }
 }

@@ -38,6 +38,10 @@ i64 block_bytes(i64 width) { return width / kBlock * i64{sizeof(InputBlock)}; }
 void multiply_panel(const Product& product, i64 first, i64 count, const Inputs& x, bool as_blocks,
                     const u8* next, i64 next_bytes, Scratch scratch) {
   const PanelRows rows(count, [&](i64 i) { return product.weight + (first + i) * product.weight_stride; });
+  if (as_blocks && product.rows == 1 && product.type == Type::Q8_0) {
+    return multiply_row_q8_0(product.out + first, count, x.block_row(product.first_row), rows,
+                             x.width / kBlock, {next, next_bytes, x.width / kBlock * kPanelVectors});
+  }
   const i64 step = !as_blocks ? kFloatColumns : product.rows <= kFewRows ? kNarrowColumns : kWideColumns;
   const i64 tiles = as_blocks ? ceil_div(product.rows, kIntegerTileRows) : 0;
   ReadAhead ahead(next, next_bytes, ceil_div(x.width, kBlock) * (kPanelVectors + tiles));

@@ -148,6 +148,26 @@ void multiply_blocks(const Sums& sums, const InputBlock* x, i64 x_stride, const 
   }
 }
 
+void multiply_row_q8_0(float* out, i64 count, const InputBlock* x, const PanelRows& rows, i64 blocks,
+                       ReadAhead ahead) {
+  for (i64 first = 0; first < count; first += kLanes) {
+    const LaneRows lanes = rows.vectors[first / kLanes];
+    Floats sums{};
+    for (i64 block = 0, at = 0; block < blocks; ++block, at += row_bytes(Type::Q8_0, kBlock)) {
+      ahead.step();
+      Words codes[8];
+      lanes.transpose(at + 2, codes);
+      Ints dots = cancel_offset<Coding::Full>(x[block]);
+      UNROLL for (int word = 0; word < 8; ++word) {
+        dots = dot_full(dots, codes[word] ^ kFullOffset * 0x01010101u,
+                        splat(load<i32>(x[block].codes + 4 * word)));
+      }
+      sums = fma(to_floats(dots), from_halves(lanes.shorts_at(at)) * x[block].scale, sums);
+    }
+    store_some(out + first, sums, lesser<i64>(kLanes, count - first));
+  }
+}
+
 void multiply_floats(const Sums& sums, const Factors& a, const float* b, i64 b_stride, i64 depth) {
   float_tiles(sums, a, b, b_stride, depth, 0);
 }

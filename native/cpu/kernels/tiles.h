@@ -21,6 +21,10 @@ struct Sums {
 void multiply_blocks(const Sums& sums, const InputBlock* x, i64 x_stride, const WeightBlock* panel,
                      i64 blocks, Coding coding, ReadAhead& ahead);
 
+// The same sums for one input row and Q8_0 weights as they are stored: no second row would pay for a panel.
+void multiply_row_q8_0(float* out, i64 count, const InputBlock* x, const PanelRows& rows, i64 blocks,
+                       ReadAhead ahead);
+
 // Element (i, k) is at data[i * row_stride + k * step].
 struct Factors {
   const float* data;
