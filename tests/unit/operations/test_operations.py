@@ -19,7 +19,8 @@ def test_an_operation_is_right_and_its_bits_depend_only_on_the_row(case, exact):
     result = case.run(Operands(backend(1, exact, BEST)))
     result.check()
     ways = [(name, 1, False, slice(None)) for name in OTHERS]
-    ways += [(BEST, 3, True, slice(None)), (BEST, 2, False, slice(3, 4))]
+    ways += [(BEST, 3, True, slice(None))]
+    ways += [(name, 2, False, slice(3, 4)) for name in [BEST, *OTHERS]]
     ways += [(name, 1, True, slice(1, 100, 3 + 2 * index)) for index, name in enumerate([BEST, *OTHERS])]
     for name, threads, strided, pick in ways:
         found = case.run(Operands(backend(threads, exact, name), strided), pick).found
