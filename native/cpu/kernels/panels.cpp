@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kSuperBlock = 256;
 constexpr int kInSuperBlock = kSuperBlock / kBlock;
-constexpr u32 kEachByte = 0x01010101;
 
 // The blocks of one vector of a panel.
 struct Blocks {
@@ -23,14 +22,7 @@ struct Blocks {
 
 INLINE Words byte_of(const Words* words, int index) { return words[index / 4] >> index % 4 * 8 & 0xff; }
 
-// f16 scale, 32 signed codes.
-INLINE void unpack_q8_0(Blocks out, const LaneRows& rows, i64 at) {
-  WeightBlock& block = out.begin(0);
-  Words codes[8];
-  rows.transpose(at + 2, codes);
-  UNROLL for (int i = 0; i < 8; ++i) block.codes[i] = codes[i] ^ kFullOffset * kEachByte;
-  block.scale[0] = from_halves(rows.shorts_at(at));
-}
+INLINE void unpack_q8_0(Blocks out, const LaneRows& rows, i64 at) { read_q8_0(out.begin(0), rows, at); }
 
 // 16 bytes with a 4-bit scale and minimum for each 16 values, 64 bytes of 2-bit codes, f16 scale, f16
 // minimum. A code times its small scale is at most 45, so the two are joined here.

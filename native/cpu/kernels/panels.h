@@ -9,6 +9,7 @@ namespace haloq::cpu::HALOQ_ISA {
 constexpr int kPanelVectors = 2;
 constexpr int kPanelRows = kPanelVectors * kLanes;
 constexpr int kBlock = 32;
+constexpr u32 kEachByte = 0x01010101;
 
 // How a block's codes stand for weights.
 enum class Coding {
@@ -30,6 +31,14 @@ struct WeightBlock {
   Floats scale[2];
   Floats minimum[2];
 };
+
+// f16 scale, 32 signed codes. Inline, so that a block that is used once can stay in registers.
+INLINE void read_q8_0(WeightBlock& block, const LaneRows& rows, i64 at) {
+  Words codes[8];
+  rows.transpose(at + 2, codes);
+  UNROLL for (int i = 0; i < 8; ++i) block.codes[i] = codes[i] ^ kFullOffset * kEachByte;
+  block.scale[0] = from_halves(rows.shorts_at(at));
+}
 
 // kBlock values of one input row.
 struct InputBlock {

@@ -155,14 +155,13 @@ void multiply_row_q8_0(float* out, i64 count, const InputBlock* x, const PanelRo
     Floats sums{};
     for (i64 block = 0, at = 0; block < blocks; ++block, at += row_bytes(Type::Q8_0, kBlock)) {
       ahead.step();
-      Words codes[8];
-      lanes.transpose(at + 2, codes);
+      WeightBlock weights;
+      read_q8_0(weights, lanes, at);
       Ints dots = cancel_offset<Coding::Full>(x[block]);
       UNROLL for (int word = 0; word < 8; ++word) {
-        dots = dot_full(dots, codes[word] ^ kFullOffset * 0x01010101u,
-                        splat(load<i32>(x[block].codes + 4 * word)));
+        dots = dot_full(dots, weights.codes[word], splat(load<i32>(x[block].codes + 4 * word)));
       }
-      sums = fma(to_floats(dots), from_halves(lanes.shorts_at(at)) * x[block].scale, sums);
+      sums = fma(to_floats(dots), weights.scale[0] * x[block].scale, sums);
     }
     store_some(out + first, sums, lesser<i64>(kLanes, count - first));
   }
