@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from haloq.api.errors import HaloqError, NotFoundError, StoreError, StoreFullError
+from haloq.api.wire.errors import HaloqError, NotFoundError, StoreError, StoreFullError
 
 if TYPE_CHECKING:
     from haloq.api.client import Client
-    from haloq.api.results import Failure, Result
-    from haloq.api.status import Batch, Counts, Worker
+    from haloq.api.wire.results import Failure, Result
+    from haloq.api.wire.status import Batch, Counts, Worker
 
 __all__ = [
     "Batch",
@@ -24,12 +24,12 @@ __all__ = [
 ]
 # Everything imports this package for its errors, so the rest is imported when it is asked for.
 _MODULES = {
-    "Batch": "status",
+    "Batch": "wire.status",
     "Client": "client",
-    "Counts": "status",
-    "Failure": "results",
-    "Result": "results",
-    "Worker": "status",
+    "Counts": "wire.status",
+    "Failure": "wire.results",
+    "Result": "wire.results",
+    "Worker": "wire.status",
 }
 
 

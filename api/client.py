@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from haloq.api.errors import HaloqError, StoreError
-from haloq.api.results import Result
 from haloq.api.sources.jsonl import JsonlSource
-from haloq.api.status import Batch, Worker
 from haloq.api.store.batches import KEEP_SECONDS, Batches
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import live_workers
-from haloq.api.wakeups import wake_workers
+from haloq.api.store.wakeups import wake_workers
+from haloq.api.wire.errors import HaloqError, StoreError
+from haloq.api.wire.results import Result
+from haloq.api.wire.status import Batch, Worker
 
 
 class Client:
@@ -44,7 +44,7 @@ class Client:
 
         There is one batch for a `key`: submitting again completes it if need be, and returns it.
         """
-        from haloq.api.submission import create_batch, feed_batch  # pydantic is slow to load
+        from haloq.api.sources.submission import create_batch, feed_batch  # pydantic is slow to load
 
         if isinstance(requests, str | os.PathLike):
             source = JsonlSource.from_path(Path(requests))

@@ -7,7 +7,7 @@ from typing import Any
 from celery import Task, shared_task
 
 from haloq.api.client import Client
-from haloq.api.errors import HaloqError, StoreError
+from haloq.api.wire.errors import HaloqError, StoreError
 
 
 @shared_task(  # type: ignore[untyped-decorator]

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from haloq.api.errors import HaloqError
 from haloq.api.schedules.store import Schedules
-from haloq.api.status import Batch
 from haloq.api.store.batches import Batches
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import live_workers
+from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.status import Batch
 from haloq.monitoring.families import Metrics, counter, gauge
 from haloq.monitoring.sampler import Sampler
 

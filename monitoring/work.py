@@ -8,8 +8,8 @@ from typing import get_args
 from prometheus_client import Histogram
 from prometheus_client.registry import Collector
 
-from haloq.api.results import Result
-from haloq.api.status import Worker, WorkerState
+from haloq.api.wire.results import Result
+from haloq.api.wire.status import Worker, WorkerState
 from haloq.monitoring.families import Metrics, counter, gauge
 
 _MINUTE, _HOUR = 60, 3600

@@ -1,6 +1,6 @@
 """Why an engine cannot start."""
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 
 
 class ModelError(HaloqError):

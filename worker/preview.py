@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from haloq.api.errors import RequestError
-from haloq.api.sources.source import Request
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.source import Request
 from haloq.worker.chat.frontend import Frontend
 from haloq.worker.documents.question import TooLong, prepare_request
 from haloq.worker.documents.rounds import Rounds

@@ -4,7 +4,7 @@ import io
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Bitmap

@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element
 
 from haloq.api.documents.content import Image, Note, Piece, encrypted, too_large
 from haloq.api.documents.images import media_type
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 
 MAX_UNPACKED_BYTES = 128 * 2**20
 _MARGINS = re.compile(r"word/(footnotes|endnotes|header\d*|footer\d*)\.xml")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from haloq.api.documents.content import unreadable
-from haloq.api.errors import HaloqError, RequestError
+from haloq.api.wire.errors import HaloqError, RequestError
 
 _SAMPLE_BYTES = 2**16
 _MARKS = (

@@ -18,7 +18,7 @@ from haloq.api.documents.docx import read_docx
 from haloq.api.documents.encodings import find_encoding
 from haloq.api.documents.html import declared_encoding, html_text
 from haloq.api.documents.images import media_type, read_image
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 
 _BINARY_SUFFIXES = frozenset(
     {".pdf", ".docx", ".png", ".jpg", ".jpeg", ".heic", ".heif", ".webp", ".gif", ".bmp", ".tif", ".tiff"}

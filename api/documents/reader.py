@@ -25,7 +25,7 @@ from haloq.api.documents.content import (
     unreadable,
 )
 from haloq.api.documents.encodings import tidy
-from haloq.api.errors import HaloqError, RequestError
+from haloq.api.wire.errors import HaloqError, RequestError
 
 MAX_MEMORY_BYTES = 2**30
 MAX_PAGE_CPU_SECONDS = 30.0

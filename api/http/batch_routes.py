@@ -9,14 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 
-from haloq.api.errors import RequestError
 from haloq.api.http.file_routes import ExpirySeconds
 from haloq.api.http.intake import Intake
 from haloq.api.http.objects import batch_object, page
 from haloq.api.http.settings import ServerSettings
-from haloq.api.sources.source import ENDPOINTS
 from haloq.api.store.batches import Batches
 from haloq.api.store.files import Files
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.source import ENDPOINTS
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _RETRY_SECONDS = 1800  # OpenAI's client waits 10 minutes for an answer, and tries twice more

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from haloq.api.errors import HaloqError, NotFoundError, RequestError, StoreError, StoreFullError
+from haloq.api.wire.errors import HaloqError, NotFoundError, RequestError, StoreError, StoreFullError
 
 
 class AsciiJsonResponse(Response):

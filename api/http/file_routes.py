@@ -10,13 +10,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 
-from haloq.api.errors import RequestError
 from haloq.api.http.guard import too_large
 from haloq.api.http.objects import file_object, page
 from haloq.api.http.result_files import ResultFile
 from haloq.api.http.settings import ServerSettings
 from haloq.api.store.batches import Batches
 from haloq.api.store.files import File, Files
+from haloq.api.wire.errors import RequestError
 
 ExpirySeconds = Annotated[int, Field(ge=3600, le=2_592_000)]
 

@@ -7,14 +7,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 
-from haloq.api.errors import HaloqError, StoreError, StoreFullError
-from haloq.api.feeding import BatchEndedError
+from haloq.api.sources.feeding import BatchEndedError
 from haloq.api.sources.jsonl import JsonlSource
-from haloq.api.sources.source import BadLine, Request
-from haloq.api.status import Refusal
+from haloq.api.sources.submission import submit_items
 from haloq.api.store.batches import Batches
 from haloq.api.store.files import Files
-from haloq.api.submission import submit_items
+from haloq.api.wire.errors import HaloqError, StoreError, StoreFullError
+from haloq.api.wire.source import BadLine, Request
+from haloq.api.wire.status import Refusal
 
 MAX_REQUESTS = 500_000
 _SCAN_SECONDS = 2.0

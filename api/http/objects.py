@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any, TypeVar
 
-from haloq.api.status import Batch, ResultKind
 from haloq.api.store.files import File
+from haloq.api.wire.status import Batch, ResultKind
 
 Item = TypeVar("Item")
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import cast, get_args
 
-from haloq.api.errors import NotFoundError
 from haloq.api.http.objects import result_file_id
-from haloq.api.status import Batch, ResultKind
 from haloq.api.store.batches import Batches
 from haloq.api.store.files import File
+from haloq.api.wire.errors import NotFoundError
+from haloq.api.wire.status import Batch, ResultKind
 
 _ID = re.compile(r"file-([0-9a-f]{24})-(output|errors)")
 _BLOCK_BYTES = 2**18

@@ -8,16 +8,16 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
-from haloq.api.errors import HaloqError, StoreError
-from haloq.api.feeding import BatchEndedError, Window
-from haloq.api.results import Result
 from haloq.api.schedules.plan import FAILED, Plan, make_plan
 from haloq.api.schedules.schedule import Firing, Outcome
 from haloq.api.schedules.store import Charge, NotInChargeError
-from haloq.api.sheet import Sheet
-from haloq.api.status import Batch
+from haloq.api.sources.feeding import BatchEndedError, Window
+from haloq.api.sources.sheet import Sheet
+from haloq.api.sources.submission import submit_items
 from haloq.api.store.batches import Batches
-from haloq.api.submission import submit_items
+from haloq.api.wire.errors import HaloqError, StoreError
+from haloq.api.wire.results import Result
+from haloq.api.wire.status import Batch
 
 KEEP_SECONDS = 7 * 86400  # the results are in a file by then
 _VERSIONS_PER_CALL = 1000

@@ -6,15 +6,15 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from haloq.api.errors import RequestError
 from haloq.api.schedules.schedule import Schedule
 from haloq.api.schedules.settling import being_written
-from haloq.api.sheet import Layout
 from haloq.api.sources.folder import File, FolderSource
 from haloq.api.sources.questions import Asking, Question
-from haloq.api.sources.source import BadLine, Request, Source
+from haloq.api.sources.sheet import Layout
 from haloq.api.sources.subjects import QuestionSource, Subject
 from haloq.api.store.records import pack, unpack
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.source import BadLine, Request, Source
 
 FAILED = "failed"  # stands for the version of a file that lacks an answer
 _CHANGED = RequestError("changed or removed during the firing: the next one takes it", "file_changed")

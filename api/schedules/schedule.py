@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from haloq.api.errors import NewerFormatError
 from haloq.api.schedules.timetable import Timetable
 from haloq.api.sources.recipe import Recipe
+from haloq.api.wire.errors import NewerFormatError
 
 FORMAT_VERSION = 1
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from haloq.api.errors import HaloqError, NotFoundError, StoreError
 from haloq.api.schedules.firing import carry_out
 from haloq.api.schedules.schedule import Outcome, ScheduleState
 from haloq.api.schedules.store import Charge, NotInChargeError, Schedules
+from haloq.api.wire.errors import HaloqError, NotFoundError, StoreError
 
 TICK_SECONDS = 0.5
 POLL_SECONDS = 0.2

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from haloq.api.errors import HaloqError, NotFoundError
 from haloq.api.schedules.schedule import Firing, Outcome, Schedule, ScheduleState, ScheduleTotals
 from haloq.api.store.batches import Batches
 from haloq.api.store.connection import Connection
+from haloq.api.wire.errors import HaloqError, NotFoundError
 
 LOCK_SECONDS = 10.0  # a killed scheduler's firing waits this long for another
 # A clock that goes back by more was wrong before, and the schedule must not wait for it to catch up.

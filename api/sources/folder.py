@@ -8,10 +8,10 @@ from pathlib import Path
 
 from haloq.api.documents.content import MAX_FILE_BYTES, Image
 from haloq.api.documents.reader import DocumentReader
-from haloq.api.sheet import Layout
 from haloq.api.sources.questions import Asking, Question
-from haloq.api.sources.source import BadLine, Request
+from haloq.api.sources.sheet import Layout
 from haloq.api.sources.subjects import QuestionSource, Subject
+from haloq.api.wire.source import BadLine, Request
 
 # A scan is packed far more tightly than the pictures that are made of its pages.
 _GROWTH = {".pdf": 20, ".docx": 20, ".tif": 20, ".tiff": 20}

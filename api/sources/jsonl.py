@@ -13,8 +13,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from haloq.api.errors import HaloqError, RequestError
-from haloq.api.sources.source import ENDPOINTS, BadLine, Request, SourceSize, UnreadableSourceError
+from haloq.api.wire.errors import HaloqError, RequestError
+from haloq.api.wire.source import ENDPOINTS, BadLine, Request, SourceSize, UnreadableSourceError
 
 MAX_LINE_CHARACTERS = 32 * 2**20
 MAX_NESTING = 100

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from haloq.api.sources.source import UnreadableSourceError
+from haloq.api.wire.source import UnreadableSourceError
 
 # What systems and programs leave beside a user's files: hidden files, locks, backups, unfinished downloads.
 _CLUTTER = re.compile(

@@ -13,7 +13,7 @@ from typing import Any
 
 from haloq.api.documents.content import Image
 from haloq.api.documents.encodings import find_encoding, tidy
-from haloq.api.errors import HaloqError, RequestError
+from haloq.api.wire.errors import HaloqError, RequestError
 
 MAX_FILE_BYTES = 16 * 2**20
 _NAME = re.compile(r"[^#]{1,100}")
@@ -63,7 +63,7 @@ class Asking:
 
     def check(self, questions: Sequence[Question]) -> None:
         """Finds once what would otherwise fail for every file."""
-        from haloq.api.bodies import CHAT_URL, parse_body
+        from haloq.api.wire.bodies import CHAT_URL, parse_body
 
         for name, count in Counter(question.name for question in questions).items():
             if count > 1:

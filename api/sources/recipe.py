@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from haloq.api.documents.encodings import check_encoding
-from haloq.api.errors import HaloqError
-from haloq.api.sheet import Layout
 from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.sources.listing import is_pattern, list_files
 from haloq.api.sources.questions import Asking, Question
-from haloq.api.sources.source import BadLine, Request, Source, SourceSize
+from haloq.api.sources.sheet import Layout
 from haloq.api.sources.subjects import QuestionSource
+from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.source import BadLine, Request, Source, SourceSize
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xls", ".ods")  # a workbook is told to become CSV
 _DOCUMENT_SUFFIXES = (".md", ".html", ".htm", ".pdf", ".docx", ".png", ".jpg", ".jpeg", ".heic", ".webp")

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Generic, TypeVar
 
-from haloq.api.errors import RequestError
-from haloq.api.sheet import Layout
 from haloq.api.sources.questions import Asking, Json, Question
-from haloq.api.sources.source import ENDPOINTS, BadLine, Request, SourceSize
+from haloq.api.sources.sheet import Layout
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.source import ENDPOINTS, BadLine, Request, SourceSize
 
 
 @dataclass(frozen=True)

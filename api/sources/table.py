@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from haloq.api.errors import HaloqError, RequestError
-from haloq.api.sheet import Layout, distinct
 from haloq.api.sources.questions import Asking, Question
-from haloq.api.sources.source import Request
+from haloq.api.sources.sheet import Layout, distinct
 from haloq.api.sources.subjects import QuestionSource, Subject
 from haloq.api.sources.table_file import Record, TableFile, column_key
+from haloq.api.wire.errors import HaloqError, RequestError
+from haloq.api.wire.source import Request
 
 # {column}, or {{text}} for the braces themselves. JSON in a prompt has quotes, and is left alone.
 _PLACEHOLDER = re.compile(r'\{\{([^{}"\n]+)\}\}|\{([^{}"\n]*[^{}"\s][^{}"\n]*)\}')

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from haloq.api.documents.content import MAX_TEXT_CHARACTERS
 from haloq.api.documents.encodings import find_encoding, tidy
-from haloq.api.errors import HaloqError, RequestError
-from haloq.api.sources.source import UnreadableSourceError
+from haloq.api.wire.errors import HaloqError, RequestError
+from haloq.api.wire.source import UnreadableSourceError
 
 HEADER_ROWS = 100  # the header is among the first so many rows
 _DELIMITERS = ",;\t|"

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
-from haloq.api.errors import HaloqError, NotFoundError
-from haloq.api.results import Failure, Result
-from haloq.api.status import Batch, Counts, Queue, Refusal, ResultKind
 from haloq.api.store import records
 from haloq.api.store.connection import Connection
 from haloq.api.store.routes import meaning_of_queue
+from haloq.api.wire.errors import HaloqError, NotFoundError
+from haloq.api.wire.results import Failure, Result
+from haloq.api.wire.status import Batch, Counts, Queue, Refusal, ResultKind
 
 KEEP_SECONDS = 30 * 86400
 PRIORITIES = range(-100, 101)

@@ -13,7 +13,7 @@ import redis
 from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
-from haloq.api.errors import HaloqError, NewerFormatError, StoreError, StoreFullError
+from haloq.api.wire.errors import HaloqError, NewerFormatError, StoreError, StoreFullError
 
 FORMAT_VERSION = 1
 # The rest of the memory is for the results of what was accepted.

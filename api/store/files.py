@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import IO
 
-from haloq.api.errors import NotFoundError, StoreError
 from haloq.api.store.connection import Connection
+from haloq.api.wire.errors import NotFoundError, StoreError
 
 _CHUNK_BYTES = 2**20
 _UPLOAD_SECONDS = 3600  # the chunks of an upload that broke off go after this

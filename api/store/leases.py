@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from haloq.api.results import Result
-from haloq.api.status import Worker
 from haloq.api.store.connection import Connection
 from haloq.api.store.parts import forget_parts, load_parts, save_parts
 from haloq.api.store.records import PackedRequest, pack_result, unpack
 from haloq.api.store.routes import queue_name
+from haloq.api.wire.results import Result
+from haloq.api.wire.status import Worker
 
 # So many requests with a common prefix stay together. More than that repay a second prefill.
 GROUP_REQUESTS = 64

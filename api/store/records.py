@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from haloq.api.results import Failure, Result
-from haloq.api.sources.source import Request
+from haloq.api.wire.results import Failure, Result
+from haloq.api.wire.source import Request
 
 PAYLOAD_CHARACTERS = 8192
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")

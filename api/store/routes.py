@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from haloq.api.sources.source import Request
+from haloq.api.wire.source import Request
 
 CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_IMAGE = 1000

@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
 
-from haloq.api.errors import NotFoundError
-from haloq.api.results import Result
-from haloq.api.sources.source import BadLine, Request
 from haloq.api.store.batches import Batches
 from haloq.api.store.leases import live_workers
 from haloq.api.store.records import pack, unpack
+from haloq.api.wire.errors import NotFoundError
+from haloq.api.wire.results import Result
+from haloq.api.wire.source import BadLine, Request
 
 
 class Sample:

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from haloq.api.bodies import CHAT_URL, parse_body
+from haloq.api.wire.bodies import CHAT_URL, parse_body
 from haloq.worker.chat.frontend import Frontend
 from haloq.worker.models.files.hub import resolve_model
 from support.chat import SUBMITTED_AT, prepare, spelled, varied_texts

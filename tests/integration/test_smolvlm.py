@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
-from haloq.api.bodies import CHAT_URL, parse_body
+from haloq.api.wire.bodies import CHAT_URL, parse_body
 from haloq.worker.chat.frontend import Frontend
 from haloq.worker.errors import ModelError
 from haloq.worker.models.files.hub import resolve_model

@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 
-from haloq.api.bodies import CHAT_URL, COMPLETIONS_URL
+from haloq.api.wire.bodies import CHAT_URL, COMPLETIONS_URL
 from haloq.worker.chat.frontend import Frontend
 from haloq.worker.chat.tokenizer import Marker
 from haloq.worker.engine.job import Outcome

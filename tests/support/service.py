@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 import redis
 
-from haloq.api.results import Result
+from haloq.api.wire.results import Result
 from haloq.worker.local.redis_server import redis_binary
 from haloq.worker.service.children import start_child
 

@@ -8,7 +8,7 @@ import numpy as np
 import pillow_heif
 from PIL import Image
 
-from haloq.api.bodies import CHAT_URL, parse_body
+from haloq.api.wire.bodies import CHAT_URL, parse_body
 from haloq.worker.chat.frontend import Frontend
 from haloq.worker.models.files.gguf import open_gguf
 from haloq.worker.models.files.hub import resolve_model

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from haloq.api.bodies import CHAT_URL, COMPLETIONS_URL, parse_body
-from haloq.api.errors import RequestError
+from haloq.api.wire.bodies import CHAT_URL, COMPLETIONS_URL, parse_body
+from haloq.api.wire.errors import RequestError
 from support.shared import fixture_path
 
 USER = {"role": "user", "content": "Hi"}

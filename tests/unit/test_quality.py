@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.quality.panel import Case, ReferenceToken, read_panel
 from haloq.worker.quality.scoring import CaseScore, encode_case, score_case, summarize
 from support.chat import tiny_frontend

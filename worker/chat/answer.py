@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.api.fields import invalid
+from haloq.api.wire.fields import invalid
 from haloq.worker.chat.formats import Reply
 from haloq.worker.chat.grammar import Grammars, Guide
 from haloq.worker.chat.parser import Phase

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from haloq.api.bodies import Body, ChatBody
-from haloq.api.messages import ImageUrl, Message, Part
+from haloq.api.wire.bodies import Body, ChatBody
+from haloq.api.wire.messages import ImageUrl, Message, Part
 from haloq.worker.chat.grammar import json_grammar
 from haloq.worker.chat.parser import Parser, Phase
 from haloq.worker.chat.tokenizer import Marker, Tokenizer

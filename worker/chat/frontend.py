@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.api.bodies import ChatBody, CompletionBody, parse_body
-from haloq.api.errors import RequestError
-from haloq.api.fields import invalid, unsupported
-from haloq.api.messages import ImageUrl
+from haloq.api.wire.bodies import ChatBody, CompletionBody, parse_body
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.fields import invalid, unsupported
+from haloq.api.wire.messages import ImageUrl
 from haloq.worker.chat.answer import Answer, AnswerRules
 from haloq.worker.chat.deepseek.markup import MARKERS, VERSIONS
 from haloq.worker.chat.deepseek.prompts import DeepSeekFormat

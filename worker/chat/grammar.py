@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.api.errors import RequestError
-from haloq.api.fields import unsupported
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.fields import unsupported
 from haloq.worker.chat.schemas import enforceable
 from haloq.worker.chat.tokenizer import Tokenizer
 

@@ -8,7 +8,7 @@ import json
 from typing import Any
 from urllib.parse import unquote
 
-from haloq.api.fields import invalid, unsupported
+from haloq.api.wire.fields import invalid, unsupported
 
 MAX_SCHEMA_CHARACTERS = 250_000
 MAX_SUBSCHEMAS = 5_000

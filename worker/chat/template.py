@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from haloq.api.bodies import ChatBody
-from haloq.api.fields import invalid, unsupported
-from haloq.api.messages import ImageUrl, Message
+from haloq.api.wire.bodies import ChatBody
+from haloq.api.wire.fields import invalid, unsupported
+from haloq.api.wire.messages import ImageUrl, Message
 from haloq.worker.chat.formats import Reply, Segment, content_segments, plain_reply, with_closing_text
 from haloq.worker.chat.tokenizer import Marker, Tokenizer
 

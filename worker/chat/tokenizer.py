@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from haloq.worker.chat.byte_bpe import ByteBpe
 from haloq.worker.chat.sentencepiece import SentencePiece
 from haloq.worker.models.files.gguf import GgufFile

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from haloq.api.errors import HaloqError, NewerFormatError
+from haloq.api.wire.errors import HaloqError, NewerFormatError
 
 FORMAT_VERSION = 1
 _PREFIX = "HALOQ_"

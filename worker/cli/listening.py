@@ -2,7 +2,7 @@
 
 import socket
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.config import read_settings_file
 from haloq.worker.cli.terminal import say
 

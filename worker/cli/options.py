@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.units import parse_size
 from haloq.worker.engine.settings import EngineSettings
 

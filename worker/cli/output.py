@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from haloq.api.errors import HaloqError
-from haloq.api.results import Result
-from haloq.api.sheet import Layout, Sheet
+from haloq.api.sources.sheet import Layout, Sheet
+from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.results import Result
 
 STANDARD_OUTPUT = "-"
 

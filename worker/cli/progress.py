@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Self
 
-from haloq.api.status import Counts, Worker
+from haloq.api.wire.status import Counts, Worker
 from haloq.worker.cli.terminal import say
 from haloq.worker.cli.units import format_duration
 

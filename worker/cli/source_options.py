@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 
 if TYPE_CHECKING:
     from haloq.api.sources.recipe import Recipe
-    from haloq.api.sources.source import Source
+    from haloq.api.wire.source import Source
 
 
 class Detail(StrEnum):

@@ -7,9 +7,9 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from haloq.api.status import Batch, Worker
 from haloq.api.store.batches import Batches
 from haloq.api.store.leases import live_workers
+from haloq.api.wire.status import Batch, Worker
 from haloq.worker.cli.progress import summary
 from haloq.worker.cli.terminal import printable
 from haloq.worker.cli.units import format_duration

@@ -2,7 +2,7 @@
 
 import re
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 
 _QUANTITY = re.compile(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*([a-z]*)\s*", re.ASCII)
 _BYTES = {"": 1, "b": 1} | {

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Self
 
-from haloq.api.errors import StoreError
-from haloq.api.status import Batch
 from haloq.api.store.batches import Batches
 from haloq.api.store.leases import live_workers
+from haloq.api.wire.errors import StoreError
+from haloq.api.wire.status import Batch
 from haloq.worker.cli.progress import Progress, summary
 from haloq.worker.cli.terminal import say
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from haloq.api.bodies import ChatBody, parse_body
-from haloq.api.errors import RequestError
 from haloq.api.sources.questions import Json, text_part
-from haloq.api.sources.source import Request
+from haloq.api.wire.bodies import ChatBody, parse_body
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.source import Request
 from haloq.worker.chat.frontend import DEFAULT_ANSWER_TOKENS, DEFAULT_THINKING_TOKENS, ContextError, Frontend
 from haloq.worker.chat.responses import Prepared
 from haloq.worker.engine.sequence import Tokens, common_length

@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from haloq.api.errors import RequestError
 from haloq.api.sources.questions import Json, text_part
+from haloq.api.wire.errors import RequestError
 from haloq.worker.chat.responses import Prepared
 from haloq.worker.documents.question import TooLong
 from haloq.worker.documents.splitting import JOINT_TOKENS

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from haloq.api.errors import RequestError
-from haloq.api.messages import ImageUrl
 from haloq.api.sources.questions import Json, text_part
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.messages import ImageUrl
 from haloq.worker.chat.frontend import Frontend
 from haloq.worker.chat.tokenizer import Tokenizer
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from haloq.worker.engine.checkpoints import Checkpoints
 from haloq.worker.engine.counters import Counters, EngineInfo, StepMeter
 from haloq.worker.engine.job import Image, Job, Outcome

@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from haloq.worker.engine.checkpoints import Checkpoints
 from haloq.worker.engine.counters import Counters
 from haloq.worker.engine.job import Image, Job, Outcome

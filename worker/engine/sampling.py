@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloq import native
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 
 Floats = NDArray[np.float32]
 

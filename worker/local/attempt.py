@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from haloq.api.errors import HaloqError
-from haloq.api.feeding import Feeder, Window
-from haloq.api.results import Failure, Result
-from haloq.api.sources.source import BadLine, Request, Source
-from haloq.api.status import Counts, Worker
+from haloq.api.sources.feeding import Feeder, Window
 from haloq.api.store.batches import Batches
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import live_workers
 from haloq.api.store.parts import PARTS_PREFIX
+from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.results import Failure, Result
+from haloq.api.wire.source import BadLine, Request, Source
+from haloq.api.wire.status import Counts, Worker
 from haloq.worker.fingerprint import file_times, fingerprint
 from haloq.worker.local.journal import AttemptRecord, Journal
 from haloq.worker.service.settings import WorkerSettings

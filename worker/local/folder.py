@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.folders import home_folder
 from haloq.worker.local.journal import KEEP_SECONDS
 from haloq.worker.locks import lock_now

@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from haloq.api.errors import NewerFormatError
-from haloq.api.results import Result
-from haloq.api.sources.source import Request
 from haloq.api.store.records import pack_result, unpack_result
+from haloq.api.wire.errors import NewerFormatError
+from haloq.api.wire.results import Result
+from haloq.api.wire.source import Request
 
 FORMAT_VERSION = 1
 KEEP_SECONDS = 30 * 86400

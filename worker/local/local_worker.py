@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.service.children import describe_exit, python_command, start_child
 
 if TYPE_CHECKING:

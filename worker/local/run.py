@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from haloq.api.errors import HaloqError
-from haloq.api.results import Result
-from haloq.api.sources.source import Source
+from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.results import Result
+from haloq.api.wire.source import Source
 from haloq.worker.engine.settings import EngineSettings
 from haloq.worker.local.journal import Journal
 from haloq.worker.local.local_worker import LocalWorker

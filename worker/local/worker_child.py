@@ -10,7 +10,7 @@ from haloq.worker.service.engine_process import EngineProcess
 
 def main() -> None:
     engine = EngineProcess()
-    from haloq.api.errors import HaloqError
+    from haloq.api.wire.errors import HaloqError
     from haloq.worker.local.local_worker import EXIT_REFUSED
     from haloq.worker.service.logs import RESULT_LOG, start_logging
     from haloq.worker.service.supervisor import Supervisor

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from haloq.native import Tensor
 from haloq.worker.engine.job import Image
 from haloq.worker.engine.pages import State

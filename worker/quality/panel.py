@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 
 _GENERAL_100 = "deepseek-v4.1-flash-20260910-general"
 

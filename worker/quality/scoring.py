@@ -8,8 +8,8 @@ from typing import Any, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.api.bodies import CHAT_URL, parse_body
-from haloq.api.errors import HaloqError, RequestError
+from haloq.api.wire.bodies import CHAT_URL, parse_body
+from haloq.api.wire.errors import HaloqError, RequestError
 from haloq.worker.chat.frontend import Frontend
 from haloq.worker.chat.tokenizer import Tokenizer
 from haloq.worker.engine.sampling import log_probabilities, require_finite

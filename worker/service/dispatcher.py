@@ -8,11 +8,11 @@ import signal
 import socket
 import time
 
-from haloq.api.errors import StoreError
-from haloq.api.results import Result
-from haloq.api.status import Worker, WorkerState
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import LeasedRequest, Leases
+from haloq.api.wire.errors import StoreError
+from haloq.api.wire.results import Result
+from haloq.api.wire.status import Worker, WorkerState
 from haloq.monitoring.work import Vitals, WorkMetrics
 from haloq.worker.service import messages
 from haloq.worker.service.engine_process import EngineEvent, Exited

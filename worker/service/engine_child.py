@@ -13,9 +13,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from haloq.api.errors import HaloqError, RequestError
-from haloq.api.results import Failure, Result
-from haloq.api.sources.source import Request
+from haloq.api.wire.errors import HaloqError, RequestError
+from haloq.api.wire.results import Failure, Result
+from haloq.api.wire.source import Request
 from haloq.worker.chat.frontend import ContextError, Frontend
 from haloq.worker.chat.responses import Prepared
 from haloq.worker.documents.long_documents import LongDocuments

@@ -3,9 +3,9 @@
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
-from haloq.api.results import Failure, Result
 from haloq.api.store.leases import LeasedRequest
 from haloq.api.store.records import PackedRequest, unfinished_result
+from haloq.api.wire.results import Failure, Result
 from haloq.worker.engine.counters import EngineInfo
 
 # A crash blames every request that the engine had. One crash is taken for bad luck. After a second,

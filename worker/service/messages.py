@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from haloq.api.results import Result
 from haloq.api.store.records import PackedRequest
+from haloq.api.wire.results import Result
 from haloq.worker.engine.counters import Counters, EngineInfo
 from haloq.worker.engine.settings import EngineSettings
 

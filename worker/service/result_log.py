@@ -2,7 +2,7 @@
 
 import logging
 
-from haloq.api.results import Result
+from haloq.api.wire.results import Result
 from haloq.monitoring.work import outcome_of
 from haloq.worker.service.logs import RESULT_LOG
 

@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.engine.counters import Counters, EngineInfo
 from haloq.worker.service import messages
 from haloq.worker.service.children import describe_exit

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from haloq.api.wakeups import WAKE_TASK, celery_app
+from haloq.api.store.wakeups import WAKE_TASK, celery_app
 
 _log = logging.getLogger(__name__)
 

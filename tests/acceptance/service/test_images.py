@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 
-from haloq.api.bodies import CHAT_URL
+from haloq.api.wire.bodies import CHAT_URL
 from support.service import read_jsonl, wait_until, write_jsonl
 from support.vision import asking, file_bytes, noise_image, real_vision_headers, tiny_vision
 

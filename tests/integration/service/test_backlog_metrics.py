@@ -1,7 +1,7 @@
 import math
 
-from haloq.api.status import Worker
 from haloq.api.store.leases import Leases
+from haloq.api.wire.status import Worker
 from haloq.monitoring.backlog import BacklogMetrics
 from support.monitoring import values_of
 from support.service import chat_lines, made_up_answer, store_of

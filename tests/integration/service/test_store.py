@@ -9,13 +9,13 @@ from types import MappingProxyType
 import pytest
 
 from haloq.api import Client, HaloqError
-from haloq.api.errors import NotFoundError, StoreFullError
-from haloq.api.feeding import Window
-from haloq.api.results import Failure, Result
+from haloq.api.sources.feeding import Window
 from haloq.api.sources.jsonl import JsonlSource
-from haloq.api.status import Worker
+from haloq.api.sources.submission import create_batch, feed_batch
 from haloq.api.store.leases import Leases
-from haloq.api.submission import create_batch, feed_batch
+from haloq.api.wire.errors import NotFoundError, StoreFullError
+from haloq.api.wire.results import Failure, Result
+from haloq.api.wire.status import Worker
 from support.service import RedisServer, chat_line, chat_lines, made_up_answer, store_of, wait_until
 
 

@@ -4,11 +4,11 @@ import os
 import tracemalloc
 
 from haloq.api import Client
-from haloq.api.feeding import Window
+from haloq.api.sources.feeding import Window
 from haloq.api.sources.questions import Question
 from haloq.api.sources.recipe import Recipe
+from haloq.api.sources.submission import create_batch, feed_batch
 from haloq.api.store.leases import Leases
-from haloq.api.submission import create_batch, feed_batch
 from support.service import RedisServer, made_up_answer, store_of
 
 MAXMEMORY_MIB = 10

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-from haloq.api.errors import HaloqError
 from haloq.api.schedules.firing import carry_out
 from haloq.api.schedules.schedule import Outcome, Schedule
 from haloq.api.schedules.store import Charge, NotInChargeError, Schedules
@@ -14,6 +13,7 @@ from haloq.api.schedules.timetable import Timetable
 from haloq.api.sources.questions import Question
 from haloq.api.sources.recipe import Recipe
 from haloq.api.store.leases import Leases
+from haloq.api.wire.errors import HaloqError
 from support.documents import read_sheet
 from support.service import chat_line, made_up_answer, store_of, write_jsonl
 

@@ -7,7 +7,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from haloq.worker.chat.frontend import Frontend
 from haloq.worker.chat.tokenizer import Marker
 from haloq.worker.errors import ModelError

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 from openai.types.chat import ChatCompletion
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from haloq.worker.chat.deepseek.markup import ASSISTANT, BOS, DSML, END_THINK, MARKERS, USER, VERSIONS
 from support.chat import noise, prepare, respond, scripted, tiny_frontend
 

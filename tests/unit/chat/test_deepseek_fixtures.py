@@ -3,8 +3,8 @@
 import json
 from functools import cache
 
-from haloq.api.bodies import CHAT_URL, parse_body
-from haloq.api.messages import ImageUrl
+from haloq.api.wire.bodies import CHAT_URL, parse_body
+from haloq.api.wire.messages import ImageUrl
 from haloq.worker.chat.answer import Answer, AnswerRules
 from haloq.worker.chat.deepseek.markup import MARKERS, VERSIONS
 from haloq.worker.chat.deepseek.parser import DeepSeekParser

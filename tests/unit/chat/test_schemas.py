@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from haloq.worker.chat.schemas import MAX_REFERENCED_LEVELS
 from support.chat import noise, prepare, respond, scripted, tiny_frontend
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from haloq.worker.chat.frontend import Frontend
 from support.chat import USER, prepare, tiny_frontend, vocabulary_file
 from support.models import tiny_model

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from support.engines import (
     Alarm,
     all_logits,

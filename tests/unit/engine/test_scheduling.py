@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from haloq.worker.engine import engine as engine_module
 from support.bookkeeping import KINDS, PAGE_TOKENS, Bookkeeping, logits_after
 from support.engines import digest, finish, prompt_tree, random_tokens, trace, traced_job

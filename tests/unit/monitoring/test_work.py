@@ -3,8 +3,8 @@ from dataclasses import asdict
 
 import pytest
 
-from haloq.api.results import Failure, Result
-from haloq.api.status import Worker
+from haloq.api.wire.results import Failure, Result
+from haloq.api.wire.status import Worker
 from haloq.monitoring.work import Vitals, WorkMetrics
 from haloq.worker.engine.counters import Counters
 from support.monitoring import values_of

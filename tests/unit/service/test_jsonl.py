@@ -6,13 +6,13 @@ import tracemalloc
 
 import pytest
 
-from haloq.api.errors import HaloqError
-from haloq.api.results import Result
 from haloq.api.sources import jsonl
 from haloq.api.sources.jsonl import JsonlSource
-from haloq.api.sources.source import BadLine, Request
 from haloq.api.store.records import PackedRequest
 from haloq.api.store.routes import Router
+from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.results import Result
+from haloq.api.wire.source import BadLine, Request
 from support.service import chat_line, chat_lines, write_jsonl
 
 LINES = [chat_line("a", "Grüße\u2028\u0085\x1c 😀"), chat_line("b", "second")]

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.engine.counters import Counters, EngineInfo
 from haloq.worker.engine.settings import EngineSettings
 from haloq.worker.service import messages

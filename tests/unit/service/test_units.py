@@ -1,6 +1,6 @@
 import pytest
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.units import format_duration, parse_duration, parse_size
 
 

@@ -12,7 +12,7 @@ from PIL import Image as Bitmaps
 from haloq.api.documents import reader as reader_module
 from haloq.api.documents.content import Image
 from haloq.api.documents.reader import DocumentReader
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from support.documents import (
     picture,
     write_docx,

@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from haloq.api.errors import HaloqError
 from haloq.api.sources.listing import list_files
 from haloq.api.sources.questions import Asking, Question, questions_of_prompts, read_questions
 from haloq.api.sources.recipe import Recipe
+from haloq.api.wire.errors import HaloqError
 from support.documents import picture
 
 SCHEMA = {"type": "object", "properties": {"b": {"type": "integer"}, "a": {"type": "string"}}}

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from haloq.api.errors import RequestError
 from haloq.api.sources.questions import Asking, text_part
-from haloq.api.sources.source import ENDPOINTS, Request
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.source import ENDPOINTS, Request
 from haloq.worker.chat.frontend import Frontend
 from haloq.worker.documents.question import TooLong, prepare_request
 from haloq.worker.documents.rounds import PartAnswer, Rounds

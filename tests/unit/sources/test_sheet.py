@@ -1,7 +1,7 @@
 import pytest
 
-from haloq.api.results import Failure, Result
-from haloq.api.sheet import Layout, Sheet
+from haloq.api.sources.sheet import Layout, Sheet
+from haloq.api.wire.results import Failure, Result
 from support.documents import read_sheet
 
 SCHEMA = {

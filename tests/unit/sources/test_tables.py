@@ -1,9 +1,9 @@
 import pytest
 
-from haloq.api.errors import HaloqError
 from haloq.api.sources.questions import Question
 from haloq.api.sources.recipe import Recipe
-from haloq.api.sources.source import BadLine
+from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.source import BadLine
 
 CLEAN = 'id,text,city\n1,"Late, again",Köln\n2,"He said ""no""\ntwice",Zürich\n3,Fine,\n'
 PROMPTS = ["Late, again in Köln", 'He said "no"\ntwice in Zürich', "Fine in"]

@@ -3,8 +3,8 @@ from itertools import islice
 
 import pytest
 
-from haloq.api.errors import HaloqError
 from haloq.api.schedules.timetable import Timetable
+from haloq.api.wire.errors import HaloqError
 
 
 def due(cron, start, count):

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from haloq.api.bodies import CHAT_URL
-from haloq.api.errors import RequestError
-from haloq.api.messages import ImageUrl
+from haloq.api.wire.bodies import CHAT_URL
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.messages import ImageUrl
 from haloq.worker.chat.frontend import Frontend
 from haloq.worker.engine.experts.geometry import Geometry
 from haloq.worker.engine.rows import RowReader

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from haloq.worker.chat.images.files import MOST_FILE_BYTES, ImageFile
 from support.vision import data_url, file_bytes, noise_image
 

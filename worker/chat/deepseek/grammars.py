@@ -4,9 +4,9 @@ import json
 from typing import Any
 from urllib.parse import quote
 
-from haloq.api.bodies import ChatBody
-from haloq.api.fields import unsupported
-from haloq.api.messages import Function
+from haloq.api.wire.bodies import ChatBody
+from haloq.api.wire.fields import unsupported
+from haloq.api.wire.messages import Function
 from haloq.worker.chat.deepseek.markup import DSML, Version
 from haloq.worker.chat.grammar import json_grammar, json_rule
 from haloq.worker.chat.parser import Phase

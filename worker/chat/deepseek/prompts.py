@@ -8,10 +8,10 @@ from dataclasses import asdict
 from decimal import Decimal
 from typing import Any
 
-from haloq.api.bodies import ChatBody
-from haloq.api.errors import RequestError
-from haloq.api.fields import check_json, unsupported
-from haloq.api.messages import Message, ToolCall
+from haloq.api.wire.bodies import ChatBody
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.fields import check_json, unsupported
+from haloq.api.wire.messages import Message, ToolCall
 from haloq.worker.chat.deepseek import markup
 from haloq.worker.chat.deepseek.grammars import reply_grammars
 from haloq.worker.chat.deepseek.markup import ASSISTANT, DSML, END_THINK, SYSTEM, THINK, USER, Version

@@ -13,7 +13,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 
 MOST_FILE_BYTES = 32 * 2**20
 # With these, decoding stays within the memory plan's DRAWING_BYTES.

@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.api.errors import RequestError
-from haloq.api.fields import invalid
-from haloq.api.messages import ImageUrl
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.fields import invalid
+from haloq.api.wire.messages import ImageUrl
 from haloq.worker.chat.formats import Segment
 from haloq.worker.chat.images.files import ImageFile
 from haloq.worker.chat.images.framing import FRAME, Framing, framing_of

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import AsJson
 from haloq.worker.cli.service_options import Keep, Priority, RedisUrl, warn_about
@@ -15,8 +15,8 @@ from haloq.worker.cli.units import parse_duration
 
 if TYPE_CHECKING:
     from haloq.api.client import Client
-    from haloq.api.status import Batch
     from haloq.api.store.batches import Batches
+    from haloq.api.wire.status import Batch
 
 app = typer.Typer()
 
@@ -38,9 +38,9 @@ def submit(
     as_csv: AsCsv = False,
 ) -> None:
     """Queue a batch and print its id. If interrupted, run it again: it resumes."""
-    from haloq.api.feeding import Window
+    from haloq.api.sources.feeding import Window
+    from haloq.api.sources.submission import create_batch, feed_batch
     from haloq.api.store.samples import Sample
-    from haloq.api.submission import create_batch, feed_batch
     from haloq.worker.cli.output import STANDARD_OUTPUT, check_output
     from haloq.worker.cli.watching import Watcher
 
@@ -174,7 +174,7 @@ def _batches(redis_url: str) -> "Batches":
 
 def _write_results(batches: "Batches", batch: "Batch", output: str, as_csv: bool) -> tuple[int, int]:
     """Returns how many were written, and how many of them are failures."""
-    from haloq.api.sheet import Layout
+    from haloq.api.sources.sheet import Layout
     from haloq.worker.cli.output import result_writer
 
     written = failed = 0

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from haloq.api.errors import HaloqError, RequestError
+from haloq.api.wire.errors import HaloqError, RequestError
 from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import Context, Model, Vision, model_path, vision_path
 from haloq.worker.cli.source_options import SourceOptions
@@ -14,7 +14,7 @@ from haloq.worker.cli.terminal import printable
 from haloq.worker.cli.units import format_duration
 
 if TYPE_CHECKING:
-    from haloq.api.sources.source import BadLine, Request
+    from haloq.api.wire.source import BadLine, Request
     from haloq.worker.preview import Preview
     from haloq.worker.rates import Rates
 
@@ -58,8 +58,8 @@ def check(
 
 
 def _checked(preview: "Preview", item: "Request | BadLine") -> dict[str, Any]:
-    from haloq.api.results import Failure, Result
-    from haloq.api.sources.source import BadLine
+    from haloq.api.wire.results import Failure, Result
+    from haloq.api.wire.source import BadLine
 
     try:
         if isinstance(item, BadLine):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import EngineOptions
 from haloq.worker.engine.settings import EngineSettings
@@ -79,7 +79,7 @@ def _read(source: Path) -> list[int] | dict[str, Any]:
 
 def _render(request: dict[str, Any], settings: EngineSettings) -> tuple[list[int], tuple["Image", ...]]:
     """Takes a request's body, or a whole line of a batch."""
-    from haloq.api.bodies import CHAT_URL, COMPLETIONS_URL, parse_body
+    from haloq.api.wire.bodies import CHAT_URL, COMPLETIONS_URL, parse_body
     from haloq.worker.chat.frontend import Frontend
 
     body = request.get("body", request)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import AsJson
 from haloq.worker.cli.service_options import Priority, RedisUrl, warn_about
@@ -55,7 +55,7 @@ def add(
     from haloq.api.schedules.plan import open_subjects
     from haloq.api.schedules.schedule import Schedule
     from haloq.api.schedules.timetable import Timetable
-    from haloq.api.sources.source import UnreadableSourceError
+    from haloq.api.wire.source import UnreadableSourceError
 
     if source.places == ["-"]:
         raise HaloqError("a schedule cannot read standard input")

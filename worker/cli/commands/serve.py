@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from haloq.api.errors import HaloqError
+from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.options import setting
 from haloq.worker.cli.service_options import Keep, RedisUrl, warn_about
 from haloq.worker.cli.units import parse_duration, parse_size

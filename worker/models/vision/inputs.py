@@ -8,7 +8,7 @@ from itertools import chain, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 from haloq.native import Tensor
 from haloq.worker.engine.counters import Counters
 from haloq.worker.engine.job import Image

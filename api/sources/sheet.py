@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from haloq.api.results import Result
+from haloq.api.wire.results import Result
 
 _MOST_LEVELS = 3  # objects nested deeper stay JSON in one cell
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?%?")

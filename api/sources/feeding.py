@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from haloq.api.errors import HaloqError, StoreFullError
-from haloq.api.results import Failure, Result
-from haloq.api.sources.source import Request
 from haloq.api.store.batches import Batches, Line
 from haloq.api.store.connection import SUBMISSION_SHARE
 from haloq.api.store.records import PackedRequest, pack_result
 from haloq.api.store.routes import Router
-from haloq.api.wakeups import wake_workers
+from haloq.api.store.wakeups import wake_workers
+from haloq.api.wire.errors import HaloqError, StoreFullError
+from haloq.api.wire.results import Failure, Result
+from haloq.api.wire.source import Request
 
 _CHUNK_LINES = 500
 _CHUNK_BYTES = 2**20

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from haloq.api.errors import HaloqError, RequestError
+from haloq.api.wire.errors import HaloqError, RequestError
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions")
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
-from haloq.api.errors import RequestError
-from haloq.api.fields import Fields, check_json, first_problem, invalid, printable, unsupported
-from haloq.api.messages import Function, Message, Tool, ToolChoice
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.fields import Fields, check_json, first_problem, invalid, printable, unsupported
+from haloq.api.wire.messages import Function, Message, Tool, ToolChoice
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"

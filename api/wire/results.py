@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from haloq.api.errors import RequestError
-from haloq.api.sources.source import BadLine, Request
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.source import BadLine, Request
 
 
 @dataclass(frozen=True)

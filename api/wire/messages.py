@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from haloq.api.fields import Fields
+from haloq.api.wire.fields import Fields
 
 
 class ImageUrl(Fields):

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any
 
-from haloq.api.bodies import parse_body
-from haloq.api.errors import HaloqError, RequestError, StoreError, StoreFullError
-from haloq.api.feeding import Feeder, Window
-from haloq.api.results import Failure, Result
+from haloq.api.sources.feeding import Feeder, Window
 from haloq.api.sources.recipe import layout_of
-from haloq.api.sources.source import BadLine, Request, Source
-from haloq.api.status import Batch
 from haloq.api.store.batches import Batches
+from haloq.api.wire.bodies import parse_body
+from haloq.api.wire.errors import HaloqError, RequestError, StoreError, StoreFullError
+from haloq.api.wire.results import Failure, Result
+from haloq.api.wire.source import BadLine, Request, Source
+from haloq.api.wire.status import Batch
 
 
 def create_batch(batches: Batches, source: Source, key: str | None = None, **options: Any) -> Batch:

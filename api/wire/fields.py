@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from haloq.api.errors import RequestError
+from haloq.api.wire.errors import RequestError
 
 MAX_NESTING = 64
 
