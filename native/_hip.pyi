@@ -1,4 +1,4 @@
-"""The back end for gfx1151. `haloq.worker.gpu` finds a GPU and opens this."""
+"""The back end for gfx1151. `haloq.worker.devices` finds a GPU and opens this."""
 
 from haloq.native._core import Backend
 

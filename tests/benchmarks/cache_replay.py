@@ -11,8 +11,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import numpy as np
 
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.engine.experts.cache import ExpertCache
+from haloq.worker.frontend.frontend import Frontend
+from haloq.worker.memory.experts.cache import ExpertCache
 from support.cache_replay import lru_misses, optimal_misses, policy_misses
 from support.engines import engine_for, finish
 from support.models import granite

@@ -11,11 +11,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from haloq.native import CpuBackend
-from haloq.worker.chat.frontend import Frontend
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts.vision import companion_path, read_vision
+from haloq.worker.frontend.frontend import Frontend
 from haloq.worker.models.families import load_encoder
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.files.synthetic.vision import write_synthetic_vision
-from haloq.worker.models.layouts.vision import companion_path, read_vision
+from haloq.worker.tools.synthetic.vision import write_synthetic_vision
 from support.vision import noise_image, prompt_of, real_vision_headers, smolvlm
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from haloq.worker.chat.images.files import MOST_COSTLY_PIXELS, MOST_PIXELS, ImageFile
-from haloq.worker.models.vision.decoder import DRAWING_BYTES
+from haloq.worker.frontend.images.files import MOST_COSTLY_PIXELS, MOST_PIXELS, ImageFile
+from haloq.worker.layers.vision.decoder import DRAWING_BYTES
 
 _QUICK_HEIC = {"enc_params": {"preset": "ultrafast"}, "tile_size": 512}
 KINDS = {

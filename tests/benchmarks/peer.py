@@ -23,8 +23,8 @@ from benchmarks.versus.limits import Limits, measure_limits
 from benchmarks.versus.profiles import describe, least_seconds
 from benchmarks.versus.programs import output_of
 
-from haloq.worker.folders import cache_folder
-from haloq.worker.models.files.synthetic.model import write_synthetic
+from haloq.worker.files.folders import cache_folder
+from haloq.worker.tools.synthetic.model import write_synthetic
 from support.memory_cap import memory_cap
 from support.models import granite, smollm, tiny_model
 

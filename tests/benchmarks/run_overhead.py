@@ -15,16 +15,16 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from haloq.worker.models.files.hub import resolve_model
+from haloq.worker.files.hub import resolve_model
 from support.models import GRANITE
 from support.service import Haloq, write_jsonl
 
 ENGINE_ALONE = """
 import json, sys
 from pathlib import Path
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.engine.settings import EngineSettings
-from haloq.worker.loading import open_engine
+from haloq.worker.frontend.frontend import Frontend
+from haloq.worker.settings import EngineSettings
+from haloq.worker.engine.loading import open_engine
 
 with open_engine(EngineSettings(Path(sys.argv[1]))) as engine:
     frontend = Frontend(sys.argv[1], engine.info.context)

@@ -14,15 +14,15 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import numpy as np
 
 from haloq.native import CpuBackend
-from haloq.worker.benchmark import GreedyChoice
-from haloq.worker.engine.counters import Counters
-from haloq.worker.engine.experts.cache import ExpertCache
-from haloq.worker.engine.experts.geometry import Geometry
 from haloq.worker.engine.job import Job
-from haloq.worker.folders import cache_folder
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.files.synthetic.model import write_synthetic
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.files.folders import cache_folder
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.memory.counters import Counters
+from haloq.worker.memory.experts.cache import ExpertCache
+from haloq.worker.memory.experts.geometry import Geometry
+from haloq.worker.tools.benchmark import GreedyChoice
+from haloq.worker.tools.synthetic.model import write_synthetic
 from support.engines import engine_for, finish, random_tokens
 from support.page_cache import kernel_read_bytes
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fake_gpu import translator
 from haloq.native._hip import HipBackend
-from haloq.worker.gpu.opening import code_object_path
+from haloq.worker.devices.opening import code_object_path
 
 HERE = Path(__file__).resolve().parent
 NATIVE = HERE.parents[1] / "native"

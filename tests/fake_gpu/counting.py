@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from haloq.native import Type, row_bytes
-from haloq.worker.gpu.check.operands import Operands
+from haloq.worker.devices.check.operands import Operands
 
 SIMDS = 80
 CYCLES_PER_SECOND = 2.9e9

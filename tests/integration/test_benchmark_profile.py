@@ -4,8 +4,8 @@ import math
 
 from benchmarks.versus.batches import Batch
 
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts import read_layout
 from support.models import tiny_model
 
 

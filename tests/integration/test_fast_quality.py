@@ -5,8 +5,8 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 
-from haloq.worker.chat.tokenizer import Tokenizer
-from haloq.worker.models.files.gguf import open_gguf
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.frontend.tokenizer import Tokenizer
 from support.engines import engine_for
 from support.models import granite, smollm
 

@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from haloq.api.wire.bodies import CHAT_URL, parse_body
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.models.files.hub import resolve_model
+from haloq.worker.files.hub import resolve_model
+from haloq.worker.frontend.frontend import Frontend
 from support.chat import SUBMITTED_AT, prepare, spelled, varied_texts
 from support.models import GRANITE, SMOLLM
 

@@ -7,9 +7,9 @@ from collections import Counter
 import jsonschema
 import pytest
 
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.engine.settings import EngineSettings
-from haloq.worker.loading import open_engine
+from haloq.worker.engine.loading import open_engine
+from haloq.worker.frontend.frontend import Frontend
+from haloq.worker.settings import EngineSettings
 from support import chat
 from support.models import smollm, tiny_model
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from haloq.worker.engine.settings import EngineSettings
-from haloq.worker.loading import open_engine
-from haloq.worker.quality.scoring import PANEL_CHECKPOINT
+from haloq.worker.engine.loading import open_engine
+from haloq.worker.settings import EngineSettings
+from haloq.worker.tools.quality.scoring import PANEL_CHECKPOINT
 from support.chat import ask, tiny_frontend
 from support.gguf_edits import edited
 from support.models import tiny_model

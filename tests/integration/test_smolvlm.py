@@ -9,9 +9,9 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from haloq.api.wire.bodies import CHAT_URL, parse_body
-from haloq.worker.chat.frontend import Frontend
 from haloq.worker.errors import ModelError
-from haloq.worker.models.files.hub import resolve_model
+from haloq.worker.files.hub import resolve_model
+from haloq.worker.frontend.frontend import Frontend
 from support.checkpoints import real_checkpoint, round_to_q8_0
 from support.engines import engine_for, finish
 from support.shared import skip_unless_ci

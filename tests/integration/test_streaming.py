@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from haloq.worker.engine.experts.geometry import Geometry
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.memory.experts.geometry import Geometry
 from support import page_cache
 from support.engines import all_logits, digest, engine_for, finish, random_tokens, trace, traced_job
 from support.memory_cap import drop_from_page_cache
@@ -20,7 +20,7 @@ MODELS = {
 
 @pytest.fixture(autouse=True)
 def usage_of_its_own(monkeypatch, tmp_path):
-    monkeypatch.setattr("haloq.worker.loading.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("haloq.worker.engine.loading.cache_folder", lambda: tmp_path)
 
 
 def cache_bytes(model, share):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.files.synthetic.family import short_name
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.tools.synthetic.family import short_name
 from support.gguf_edits import edited
 from support.logits import model_logits
 from support.models import tiny_model

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from haloq.worker.engine.counters import Counters, EngineInfo
 from haloq.worker.engine.engine import Engine
-from haloq.worker.engine.pages import PagePool
 from haloq.worker.engine.scheduler import Scheduler
 from haloq.worker.engine.seats import Seats
-from haloq.worker.models.needs import StateShape
+from haloq.worker.memory.counters import Counters, EngineInfo
+from haloq.worker.memory.needs import StateShape
+from haloq.worker.memory.pages import PagePool
 
 PAGE_TOKENS = 16
 _VOCABULARY = 512

@@ -5,8 +5,8 @@ from collections import OrderedDict
 
 import numpy as np
 
-from haloq.worker.engine.experts.policy import NONE, Placement, window_slots
-from haloq.worker.engine.experts.usage import Usage
+from haloq.worker.memory.experts.policy import NONE, Placement, window_slots
+from haloq.worker.memory.experts.usage import Usage
 
 
 class PolicyCache:

@@ -6,9 +6,9 @@ from random import Random
 import numpy as np
 
 from haloq.api.wire.bodies import CHAT_URL, COMPLETIONS_URL
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.chat.tokenizer import Marker
 from haloq.worker.engine.job import Outcome
+from haloq.worker.frontend.frontend import Frontend
+from haloq.worker.frontend.tokenizer import Marker
 from support.gguf_edits import edited
 from support.models import tiny_model
 

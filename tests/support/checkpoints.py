@@ -7,7 +7,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
-from haloq.worker.models.files.synthetic.vocabulary import chatml_tokenizer_keys
+from haloq.worker.tools.synthetic.vocabulary import chatml_tokenizer_keys
 
 WIDTH, INNER, EXPERTS, TOKENS = 128, 96, 4, 300
 

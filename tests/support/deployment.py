@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from haloq.worker.local.redis_server import redis_binary
+from haloq.worker.service.local.redis_server import redis_binary
 from support.monitoring import get, tool
 from support.service import free_port, wait_until
 from support.shared import CHECKOUT

@@ -5,8 +5,8 @@ import hashlib
 import numpy as np
 
 from haloq.worker.engine.job import Job
-from haloq.worker.engine.settings import EngineSettings
-from haloq.worker.loading import open_engine
+from haloq.worker.engine.loading import open_engine
+from haloq.worker.settings import EngineSettings
 
 _SMALL = {"backend": "cpu", "context": 2048, "max_sequences": 8, "sweep_tokens": 1024, "threads": 1}
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from haloq.worker.models.files.gguf import open_gguf, read_tensor_bytes
-from haloq.worker.models.files.writer import NewTensor, write_gguf
+from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
+from haloq.worker.files.writer import NewTensor, write_gguf
 
 
 def copied(tensor):

@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts import read_layout
 from support.engines import all_logits, engine_for
 from support.shared import fixture_path
 

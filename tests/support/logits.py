@@ -1,7 +1,7 @@
 import numpy as np
 
-from haloq.worker.engine.settings import EngineSettings
-from haloq.worker.loading import open_engine
+from haloq.worker.engine.loading import open_engine
+from haloq.worker.settings import EngineSettings
 
 
 def model_logits(model, tokens, exact=True):

@@ -5,10 +5,10 @@ import re
 import sys
 from pathlib import Path
 
-from haloq.worker import loading
-from haloq.worker.admission.reading import Reading
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.engine import loading
 from haloq.worker.errors import AdmissionError
+from haloq.worker.memory.admission.reading import Reading
+from haloq.worker.settings import EngineSettings
 from support.engines import finish, random_tokens, trace, traced_job
 
 

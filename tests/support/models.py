@@ -6,8 +6,8 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from haloq.worker.models.files.hub import resolve_model
-from haloq.worker.models.files.synthetic.model import write_synthetic
+from haloq.worker.files.hub import resolve_model
+from haloq.worker.tools.synthetic.model import write_synthetic
 
 ARCHITECTURES = ("llama", "granitemoe", "deepseek41", "deepseek4")
 SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from haloq.worker.models.files.values import read_floats
-from haloq.worker.models.layouts.vision import DeepseekVision
+from haloq.worker.files.layouts.vision import DeepseekVision
+from haloq.worker.files.values import read_floats
 
 
 def reference_span(layout, frame):

@@ -13,8 +13,8 @@ import psutil
 import redis
 
 from haloq.api.wire.results import Result
-from haloq.worker.local.redis_server import redis_binary
 from haloq.worker.service.children import start_child
+from haloq.worker.service.local.redis_server import redis_binary
 
 HALOQ = [sys.executable, "-P", "-c", "from haloq.worker.cli.main import main; main()"]
 PATIENCE_SECONDS = 120

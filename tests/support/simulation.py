@@ -9,21 +9,21 @@ from functools import cache
 
 import numpy as np
 
-from haloq.worker.admission.planner import plan
-from haloq.worker.admission.reading import Reading
-from haloq.worker.engine.counters import Counters
+from haloq.worker.devices.opening import OVERHEAD_BYTES
 from haloq.worker.engine.job import Job
-from haloq.worker.engine.pages import PagePool
+from haloq.worker.engine.loading import sweep_cost_in_steps
 from haloq.worker.engine.scheduler import Scheduler
 from haloq.worker.engine.seats import Seats
 from haloq.worker.engine.sequence import Sequence
-from haloq.worker.engine.settings import EngineSettings
-from haloq.worker.gpu.opening import OVERHEAD_BYTES
-from haloq.worker.loading import sweep_cost_in_steps
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.files.layouts.vision import read_vision
+from haloq.worker.memory.admission.planner import plan
+from haloq.worker.memory.admission.reading import Reading
+from haloq.worker.memory.counters import Counters
+from haloq.worker.memory.pages import PagePool
 from haloq.worker.models.families import needs_of
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.layouts import read_layout
-from haloq.worker.models.layouts.vision import read_vision
+from haloq.worker.settings import EngineSettings
 from support.cache_replay import PolicyCache
 from support.models import real_header
 from support.routing import Routing

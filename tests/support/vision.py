@@ -9,12 +9,12 @@ import pillow_heif
 from PIL import Image
 
 from haloq.api.wire.bodies import CHAT_URL, parse_body
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.files.hub import resolve_model
-from haloq.worker.models.files.synthetic.vision import vision_for, write_synthetic_vision
-from haloq.worker.models.layouts import read_layout
-from haloq.worker.models.layouts.vision import read_vision
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.hub import resolve_model
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.files.layouts.vision import read_vision
+from haloq.worker.frontend.frontend import Frontend
+from haloq.worker.tools.synthetic.vision import vision_for, write_synthetic_vision
 from support.engines import engine_for
 from support.gguf_edits import edited
 from support.models import real_header, scratch_folder, tiny_model

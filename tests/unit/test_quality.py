@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from haloq.api.wire.errors import HaloqError
-from haloq.worker.quality.panel import Case, ReferenceToken, read_panel
-from haloq.worker.quality.scoring import CaseScore, encode_case, score_case, summarize
+from haloq.worker.tools.quality.panel import Case, ReferenceToken, read_panel
+from haloq.worker.tools.quality.scoring import CaseScore, encode_case, score_case, summarize
 from support.chat import tiny_frontend
 from support.panels import write_panel
 

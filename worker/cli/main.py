@@ -38,7 +38,7 @@ def _obey() -> None:
     settings_file, worker = read_settings_file(), None
     if sys.argv[1:2] == ["run"] and "--help" not in sys.argv and sys.platform == "linux":
         # The engine's imports take as long as ours and the reading of the options, so they go side by side.
-        from haloq.worker.local.local_worker import LocalWorker
+        from haloq.worker.service.local.local_worker import LocalWorker
 
         worker = LocalWorker()
     from haloq.worker.cli.commands import all_commands

@@ -11,7 +11,7 @@ import typer
 
 from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.units import parse_size
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.settings import EngineSettings
 
 
 def setting(name: str, description: str, **details: Any) -> Any:
@@ -77,7 +77,7 @@ class EngineOptions:
 def model_path(model: str, weights: bool = True) -> Path:
     """The local file that `--model` names. Without `weights`, it may hold only a header."""
     require_engine()
-    from haloq.worker.models.files.hub import resolve_model
+    from haloq.worker.files.hub import resolve_model
 
     return resolve_model(model, weights)
 
@@ -87,8 +87,8 @@ def vision_path(vision: str | None, weights: bool = True) -> Path | None:
     if not vision:
         return None
     header = model_path(vision, weights=False)
-    from haloq.worker.models.files.gguf import open_gguf
-    from haloq.worker.models.layouts.vision import read_vision
+    from haloq.worker.files.gguf import open_gguf
+    from haloq.worker.files.layouts.vision import read_vision
 
     read_vision(open_gguf(header, header_only=True))
     return model_path(vision) if weights else header

@@ -10,8 +10,8 @@ import typer
 from haloq.worker.cli.options import setting
 from haloq.worker.cli.terminal import say
 from haloq.worker.cli.units import parse_duration, parse_size
-from haloq.worker.engine.settings import EngineSettings
-from haloq.worker.folders import home_folder
+from haloq.worker.files.folders import home_folder
+from haloq.worker.settings import EngineSettings
 
 if TYPE_CHECKING:
     from haloq.api.store.connection import Connection

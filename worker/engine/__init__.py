@@ -1,1 +1,1 @@
-"""Decides what runs: scheduling, sequence state, the expert cache and sampling."""
+"""Schedules a step, runs it and commits its tokens."""

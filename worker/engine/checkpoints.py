@@ -17,9 +17,9 @@ import numpy as np
 from haloq.native import Backend
 from haloq.worker.engine.checkpoint_files import CheckpointFiles
 from haloq.worker.engine.job import Job
-from haloq.worker.engine.pages import PageMemory, State
 from haloq.worker.engine.sequence import Sequence, Tokens
-from haloq.worker.models.needs import StateShape
+from haloq.worker.memory.needs import StateShape
+from haloq.worker.memory.pages import PageMemory, State
 
 # The length, the horizon, and a digest of the tokens. The fixed pages and the last, partial page follow.
 _STATE_HEADER = struct.Struct("<QQ32s")

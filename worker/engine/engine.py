@@ -9,13 +9,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from haloq.api.wire.errors import RequestError
 from haloq.worker.engine.checkpoints import Checkpoints
-from haloq.worker.engine.counters import Counters, EngineInfo, StepMeter
-from haloq.worker.engine.job import Image, Job, Outcome
+from haloq.worker.engine.job import Job, Outcome
 from haloq.worker.engine.roster import Roster
 from haloq.worker.engine.scheduler import Scheduler, Step
 from haloq.worker.engine.sequence import Tokens
-from haloq.worker.models.batch import Segment
-from haloq.worker.models.model import Model
+from haloq.worker.layers.batch import Segment
+from haloq.worker.layers.image import Image
+from haloq.worker.layers.model import Model
+from haloq.worker.memory.counters import Counters, EngineInfo, StepMeter
 
 _PAUSED_SECONDS = 0.05
 

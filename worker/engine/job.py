@@ -1,11 +1,13 @@
 """What the engine is asked to do, in tokens. It knows nothing of text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from haloq.worker.layers.image import Image
 
 
 class Choice(Protocol):
@@ -27,21 +29,6 @@ class Choice(Protocol):
 
     def replay(self, record: Any) -> None:
         """Bring a new choice to where `record` was taken."""
-
-
-@dataclass(frozen=True, eq=False)
-class Image:
-    """An image in a prompt: one or more frames of equal size, which the encoder takes each by itself.
-
-    The prompt has negative ids at their positions, drawn from `digest`. So two prompts share a prefix, a page
-    or a checkpoint only if they share its images.
-    """
-
-    digest: bytes  # of all that decides the pixels
-    starts: tuple[int, ...]  # the first position of each frame
-    frame_tokens: int
-    # Decodes it into [frames, height, width, 3], on any thread. May raise `RequestError`.
-    draw: Callable[[], NDArray[np.uint8]]
 
 
 @dataclass(frozen=True, eq=False)

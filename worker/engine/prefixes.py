@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass
 
-from haloq.worker.engine.pages import PagePool, State
 from haloq.worker.engine.sequence import Tokens, common_length
+from haloq.worker.memory.pages import PagePool, State
 
 _MOST_SNAPSHOTS = 32
 _RECENT_PROMPTS = 16

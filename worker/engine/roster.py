@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from haloq.api.wire.errors import RequestError
 from haloq.worker.engine.checkpoints import Checkpoints
-from haloq.worker.engine.counters import Counters
-from haloq.worker.engine.job import Image, Job, Outcome
+from haloq.worker.engine.job import Job, Outcome
 from haloq.worker.engine.scheduler import Run, Step
 from haloq.worker.engine.seats import Seats
 from haloq.worker.engine.sequence import Sequence
-from haloq.worker.models.batch import Segment
+from haloq.worker.layers.batch import Segment
+from haloq.worker.layers.image import Image
+from haloq.worker.memory.counters import Counters
 
 
 class Roster:

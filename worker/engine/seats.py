@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from haloq.worker.engine.checkpoints import Checkpoints, Saved
-from haloq.worker.engine.counters import Counters
-from haloq.worker.engine.pages import PagePool, State
 from haloq.worker.engine.prefixes import Prefixes, Snapshot
 from haloq.worker.engine.sequence import Sequence, common_length
+from haloq.worker.memory.counters import Counters
+from haloq.worker.memory.pages import PagePool, State
 
 # Sharing fewer tokens is not worth waiting a sweep for.
 LEAST_SHARED_TOKENS = 32

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloq.worker.engine.job import Choice, Job
-from haloq.worker.engine.pages import State
+from haloq.worker.memory.pages import State
 
 Tokens = NDArray[np.int32]
 

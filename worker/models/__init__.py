@@ -1,1 +1,1 @@
-"""Model files, and one forward pass for each model family."""
+"""One forward pass for each model family."""

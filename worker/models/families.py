@@ -4,18 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 from haloq.native import Backend
-from haloq.worker.engine.dense import dense_bytes
+from haloq.worker.files.layouts import Layout
+from haloq.worker.files.layouts.vision import AnyVision, SmolVision, VisionLayout
+from haloq.worker.layers.model import Model, common_host_bytes, common_scratch_bytes
+from haloq.worker.layers.vision.deepseek import DeepseekEncoder
+from haloq.worker.layers.vision.encoder import Encoder
+from haloq.worker.layers.vision.inputs import vision_bytes
+from haloq.worker.layers.vision.smolvlm import SmolEncoder
+from haloq.worker.memory.dense import dense_bytes
+from haloq.worker.memory.needs import Needs
 from haloq.worker.models.deepseek.v4 import DeepseekV4
 from haloq.worker.models.deepseek.v41 import DeepseekV41
-from haloq.worker.models.layouts import Layout
-from haloq.worker.models.layouts.vision import AnyVision, SmolVision, VisionLayout
 from haloq.worker.models.llama import Llama
-from haloq.worker.models.model import Model, common_host_bytes, common_scratch_bytes
-from haloq.worker.models.needs import Needs
-from haloq.worker.models.vision.deepseek import DeepseekEncoder
-from haloq.worker.models.vision.encoder import Encoder
-from haloq.worker.models.vision.inputs import vision_bytes
-from haloq.worker.models.vision.smolvlm import SmolEncoder
 
 # By `general.architecture`.
 FAMILIES: dict[str, type[Model[Any]]] = {

@@ -6,13 +6,13 @@ from math import inf
 import numpy as np
 
 from haloq.native import KEY_TILE, Pages, Scoring, Tensor, Type, rotary_angles, row_bytes
-from haloq.worker.models.batch import TILE_ROWS, Batch, Tile
-from haloq.worker.models.files.values import read_floats
-from haloq.worker.models.layouts import LlamaLayout
-from haloq.worker.models.mixture import Mixture, mixture_scratch_bytes
-from haloq.worker.models.model import Model, Resources
-from haloq.worker.models.needs import StateShape
-from haloq.worker.models.passes import Pass
+from haloq.worker.files.layouts import LlamaLayout
+from haloq.worker.files.values import read_floats
+from haloq.worker.layers.batch import TILE_ROWS, Batch, Tile
+from haloq.worker.layers.mixture import Mixture, mixture_scratch_bytes
+from haloq.worker.layers.model import Model, Resources
+from haloq.worker.layers.passes import Pass
+from haloq.worker.memory.needs import StateShape
 
 
 @dataclass(frozen=True)

@@ -16,17 +16,17 @@ from typing import Any
 from haloq.api.wire.errors import HaloqError, RequestError
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.source import Request
-from haloq.worker.chat.frontend import ContextError, Frontend
-from haloq.worker.chat.responses import Prepared
-from haloq.worker.documents.long_documents import LongDocuments
-from haloq.worker.documents.question import TooLong, prepare_request
 from haloq.worker.engine.engine import Engine
 from haloq.worker.engine.job import Outcome
+from haloq.worker.engine.loading import open_engine
 from haloq.worker.errors import AdmissionError, BackendError
-from haloq.worker.loading import open_engine
-from haloq.worker.rates import record_rates
+from haloq.worker.frontend.documents.long_documents import LongDocuments
+from haloq.worker.frontend.documents.question import TooLong, prepare_request
+from haloq.worker.frontend.frontend import ContextError, Frontend
+from haloq.worker.frontend.responses import Prepared
 from haloq.worker.service import messages
 from haloq.worker.service.logs import describe_without_text, start_logging
+from haloq.worker.service.rates import record_rates
 
 REPORT_SECONDS = 0.25
 IDLE_SECONDS = 0.1

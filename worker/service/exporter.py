@@ -8,8 +8,8 @@ from haloq.monitoring.backlog import BacklogMetrics
 from haloq.monitoring.machine import GpuMetrics, HeadroomMetrics, MachineMetrics
 from haloq.monitoring.routes import Routes
 from haloq.monitoring.work import WorkMetrics
-from haloq.worker.folders import home_folder
-from haloq.worker.gpu.device import TARGET, list_gpus, system_path
+from haloq.worker.devices.device import TARGET, list_gpus, system_path
+from haloq.worker.files.folders import home_folder
 from haloq.worker.service.settings import WorkerSettings
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from haloq.api.store.leases import LeasedRequest
 from haloq.api.store.records import PackedRequest, unfinished_result
 from haloq.api.wire.results import Failure, Result
-from haloq.worker.engine.counters import EngineInfo
+from haloq.worker.memory.counters import EngineInfo
 
 # A crash blames every request that the engine had. One crash is taken for bad luck. After a second,
 # each of them runs alone, so that only the culprit goes on collecting strikes.

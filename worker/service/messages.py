@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from haloq.api.store.records import PackedRequest
 from haloq.api.wire.results import Result
-from haloq.worker.engine.counters import Counters, EngineInfo
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.memory.counters import Counters, EngineInfo
+from haloq.worker.settings import EngineSettings
 
 
 @dataclass(frozen=True)

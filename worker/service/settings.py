@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.settings import EngineSettings
 
 # What one of our other Python processes may still grow by once the engine has begun to load.
 PROCESS_BYTES = 32 * 2**20

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from haloq.api.wire.errors import HaloqError
-from haloq.worker.engine.counters import Counters, EngineInfo
+from haloq.worker.memory.counters import Counters, EngineInfo
 from haloq.worker.service import messages
 from haloq.worker.service.children import describe_exit
 from haloq.worker.service.engine_process import EngineEvent, EngineProcess, Exited

@@ -12,9 +12,9 @@ import redis
 from fake_gpu import bench
 
 from haloq.api import Client
-from haloq.worker.engine.experts.geometry import Geometry
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.memory.experts.geometry import Geometry
 from support.deployment import PATH, Deployment
 from support.machine import GIB, MIB
 from support.models import tiny_model

@@ -12,8 +12,8 @@ import pytest
 from haloq.api import HaloqError
 from haloq.api.schedules.store import Schedules
 from haloq.api.store.files import Files
-from haloq.worker.local.folder import folder_of
-from haloq.worker.local.journal import Journal
+from haloq.worker.service.local.folder import folder_of
+from haloq.worker.service.local.journal import Journal
 from support.service import chat_lines, read_jsonl, store_of, write_jsonl
 
 

@@ -159,5 +159,5 @@ def test_help_imports_no_library_but_those_that_typer_needs(haloq, command):
 
 
 def test_no_library_is_imported_on_the_way_to_the_load_of_a_run_s_model(haloq):
-    imported = modules_after(haloq, "import haloq.worker.local.run, haloq.worker.service.supervisor")
+    imported = modules_after(haloq, "import haloq.worker.service.local.run, haloq.worker.service.supervisor")
     assert libraries(imported) - libraries(modules_after(haloq, "pass")) == {"haloq"}

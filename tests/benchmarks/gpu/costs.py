@@ -8,8 +8,8 @@ from fake_gpu import code_object, counting
 from fake_gpu.counting import BYTES_PER_SECOND, CYCLES_PER_SECOND, SIMDS, WIDTH, WMMA_CYCLES, WMMA_MULTIPLIES
 
 from haloq.native import Candidates, Scoring, Type
-from haloq.worker.gpu.check.operands import Operands
-from haloq.worker.gpu.opening import code_object_path
+from haloq.worker.devices.check.operands import Operands
+from haloq.worker.devices.opening import code_object_path
 
 OPERATIONS_PER_SECOND = 36e12  # the best matrix product that others have measured, of 59.4 on paper
 LAUNCH_SECONDS = 5e-6  # assumed

@@ -9,7 +9,7 @@ import numpy as np
 from fake_gpu.counting import EXPERT_BYTES, HIDDEN_WIDTH, MATRICES, WIDTH, expert_sizes
 
 from haloq.native import Candidates, Type
-from haloq.worker.models.batch import TILE_ROWS
+from haloq.worker.layers.batch import TILE_ROWS
 
 CONTEXT = 65536
 SWEEP_TOKENS = 32768  # `haloq plan` gives these two for a 128 GB machine

@@ -10,8 +10,8 @@ from typing import ClassVar
 from benchmarks.versus.profiles import profile
 from benchmarks.versus.programs import HALOQ, output_of, peer_program
 
-from haloq.worker.benchmark import random_jobs
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.settings import EngineSettings
+from haloq.worker.tools.benchmark import random_jobs
 from support.memory_cap import drop_from_page_cache, memory_cap
 
 ATTEMPTS = 5  # llama.cpp can exit before its logging thread has printed the result

@@ -19,8 +19,8 @@ from typing import ClassVar
 from benchmarks.versus.profiles import profile
 from benchmarks.versus.programs import HALOQ, output_of, peer_program
 
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.frontend.frontend import Frontend
+from haloq.worker.settings import EngineSettings
 
 URL = "/v1/chat/completions"
 SLOT_CONTEXT = 2048

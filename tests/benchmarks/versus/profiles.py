@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from haloq.native import Backend, Candidates, CpuBackend, Type, row_bytes
-from haloq.worker import loading
+from haloq.worker.engine import loading
 
 _FLOATS = (Type.F32, Type.F16, Type.BF16)
 _NO_OPERATIONS = {"name", "exact", "allocate", "allocate_arena", "fence", "reached", "wait"}

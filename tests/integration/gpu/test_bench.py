@@ -10,10 +10,10 @@ from fake_gpu import bench
 _OPEN = """
 import pathlib, numpy as np
 from haloq.native import Type
-from haloq.worker.engine.settings import EngineSettings
-from haloq.worker.gpu import opening
-from haloq.worker.gpu.check.operands import Operands
-from haloq.worker.gpu.choice import choose_backend
+from haloq.worker.settings import EngineSettings
+from haloq.worker.devices import opening
+from haloq.worker.devices.check.operands import Operands
+from haloq.worker.devices.choice import choose_backend
 choice = choose_backend(EngineSettings(pathlib.Path(), backend="hip"))
 """
 _OPERANDS = """

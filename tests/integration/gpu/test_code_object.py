@@ -12,7 +12,7 @@ from fake_gpu import bench, code_object, counting
 from fake_gpu.counting import EXPERT_BYTES, HIDDEN_WIDTH, MATRICES, WIDTH
 
 from haloq.native import row_bytes
-from haloq.worker.gpu.opening import code_object_path
+from haloq.worker.devices.opening import code_object_path
 
 # A part of the build, which is not installed.
 compile_kernels = runpy.run_path(bench.NATIVE / "hip" / "compile_kernels.py")["compile_kernels"]
@@ -20,7 +20,7 @@ compile_kernels = runpy.run_path(bench.NATIVE / "hip" / "compile_kernels.py")["c
 _HAZARD = """
 import sys, pathlib, numpy as np
 from fake_gpu import bench
-from haloq.worker.gpu.check.operands import Operands
+from haloq.worker.devices.check.operands import Operands
 o = Operands(bench.backend("machine", code_object=pathlib.Path(sys.argv[1])))
 square, row = o.random.integers(9, size=(16, 16)) * 1.0, o.random.integers(9, size=(1, 256)) * 1.0
 x, y = o.tensor(square), o.tensor(row)

@@ -5,10 +5,10 @@ import pytest
 from fake_gpu import bench, code_object, counting
 
 from haloq.native import Candidates, CpuBackend, Type
-from haloq.worker.gpu.check import row_cases, state_cases
-from haloq.worker.gpu.check.cases import Case, all_cases
-from haloq.worker.gpu.check.operands import Operands
-from haloq.worker.gpu.opening import code_object_path
+from haloq.worker.devices.check import row_cases, state_cases
+from haloq.worker.devices.check.cases import Case, all_cases
+from haloq.worker.devices.check.operands import Operands
+from haloq.worker.devices.opening import code_object_path
 from support import operands, operation_cases
 
 _EXPERTS = (Type.IQ2_XXS, Type.IQ2_XXS, Type.Q2_K)

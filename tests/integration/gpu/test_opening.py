@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from fake_gpu import bench
 
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.devices import arena, opening, runtime
+from haloq.worker.devices.choice import choose_backend
 from haloq.worker.errors import BackendError
-from haloq.worker.gpu import arena, opening, runtime
-from haloq.worker.gpu.choice import choose_backend
+from haloq.worker.settings import EngineSettings
 
 
 def choose(backend="hip", **settings):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from haloq.worker.models.files.hub import resolve_model
+from haloq.worker.files.hub import resolve_model
 from support.checkpoints import TOKENS, real_checkpoint, round_to_q8_0, write_checkpoint
 from support.logits import model_logits
 from support.models import GRANITE, SMOLLM

@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from haloq.worker.models.files.synthetic.blocks import random_values
-from haloq.worker.models.files.values import decode
+from haloq.worker.files.random_blocks import random_values
+from haloq.worker.files.values import decode
 
 EQUAL, F32_NOISE = 0.0, 2e-5
 CASES = []

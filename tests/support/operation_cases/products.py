@@ -3,7 +3,7 @@
 import numpy as np
 
 from haloq.native import Type
-from haloq.worker.models.files.tensor_types import WEIGHT_TYPES
+from haloq.worker.files.tensor_types import WEIGHT_TYPES
 from support.operation_cases.case import F32_NOISE, Result, cases
 from support.reference import maths
 

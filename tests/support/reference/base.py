@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from haloq.worker.models.files.values import read_floats
+from haloq.worker.files.values import read_floats
 from support.reference import maths
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from haloq.native import Type
-from haloq.worker.models.files.synthetic.blocks import decode_engram_rows
-from haloq.worker.models.files.values import decode
+from haloq.worker.files.random_blocks import decode_engram_rows
+from haloq.worker.files.values import decode
 from support.reference import maths
 from support.reference.base import Reference
 

@@ -8,9 +8,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from haloq.api.wire.errors import RequestError
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.chat.tokenizer import Marker
 from haloq.worker.errors import ModelError
+from haloq.worker.frontend.frontend import Frontend
+from haloq.worker.frontend.tokenizer import Marker
 from support.chat import SUBMITTED_AT, noise, prepare, respond, scripted, tiny_frontend
 from support.models import tiny_model
 

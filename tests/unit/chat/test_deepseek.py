@@ -5,7 +5,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from haloq.api.wire.errors import RequestError
-from haloq.worker.chat.deepseek.markup import ASSISTANT, BOS, DSML, END_THINK, MARKERS, USER, VERSIONS
+from haloq.worker.frontend.deepseek.markup import ASSISTANT, BOS, DSML, END_THINK, MARKERS, USER, VERSIONS
 from support.chat import noise, prepare, respond, scripted, tiny_frontend
 
 OFF = {"reasoning_effort": "none"}

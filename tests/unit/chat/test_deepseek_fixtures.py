@@ -5,17 +5,17 @@ from functools import cache
 
 from haloq.api.wire.bodies import CHAT_URL, parse_body
 from haloq.api.wire.messages import ImageUrl
-from haloq.worker.chat.answer import Answer, AnswerRules
-from haloq.worker.chat.deepseek.markup import MARKERS, VERSIONS
-from haloq.worker.chat.deepseek.parser import DeepSeekParser
-from haloq.worker.chat.deepseek.prompts import DeepSeekFormat
-from haloq.worker.chat.formats import Reply
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.chat.grammar import Grammars
-from haloq.worker.chat.parser import Phase
-from haloq.worker.chat.tokenizer import Marker, Tokenizer
 from haloq.worker.engine.sampling import Sampler, Sampling
-from haloq.worker.models.files.gguf import open_gguf
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.frontend.answer import Answer, AnswerRules
+from haloq.worker.frontend.deepseek.markup import MARKERS, VERSIONS
+from haloq.worker.frontend.deepseek.parser import DeepSeekParser
+from haloq.worker.frontend.deepseek.prompts import DeepSeekFormat
+from haloq.worker.frontend.formats import Reply
+from haloq.worker.frontend.frontend import Frontend
+from haloq.worker.frontend.grammar import Grammars
+from haloq.worker.frontend.parser import Phase
+from haloq.worker.frontend.tokenizer import Marker, Tokenizer
 from support.chat import prepare, spelled
 from support.shared import fixture_path
 

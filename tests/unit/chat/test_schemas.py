@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from haloq.api.wire.errors import RequestError
-from haloq.worker.chat.schemas import MAX_REFERENCED_LEVELS
+from haloq.worker.frontend.schemas import MAX_REFERENCED_LEVELS
 from support.chat import noise, prepare, respond, scripted, tiny_frontend
 
 WORD = {"type": "string", "maxLength": 5}

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from haloq.api.wire.errors import RequestError
-from haloq.worker.chat.frontend import Frontend
+from haloq.worker.frontend.frontend import Frontend
 from support.chat import USER, prepare, tiny_frontend, vocabulary_file
 from support.models import tiny_model
 
@@ -69,7 +69,7 @@ def test_a_completions_prompt_stays_text():
 
 def test_a_plain_completion_loads_no_library_that_it_does_not_use():
     code = (
-        "import sys; from haloq.worker.chat.frontend import Frontend;"
+        "import sys; from haloq.worker.frontend.frontend import Frontend;"
         "Frontend(sys.argv[1]).prepare('a', '/v1/completions', {'prompt': 'a'}, seed=0, submitted_at=0);"
         "print({'PIL', 'gguf', 'huggingface_hub', 'jinja2', 'llguidance'} & set(sys.modules))"
     )

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from haloq.worker.chat.tokenizer import Marker, Tokenizer
 from haloq.worker.errors import ModelError
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.files.vocabulary import BYTE_SPELLINGS, PRE_TOKENIZERS
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.vocabulary import BYTE_SPELLINGS, PRE_TOKENIZERS
+from haloq.worker.frontend.tokenizer import Marker, Tokenizer
 from support.chat import varied_texts, vocabulary_file
 from support.peer import peer_path
 
@@ -58,7 +58,7 @@ def test_a_long_text_is_encoded_in_stretches_as_it_would_be_whole(tmp_path, monk
     tokens = [*letters, *map("".join, merges)]
     keys = {"tokens": tokens, "token_type": [1] * len(tokens), "merges": [*map(" ".join, merges)]}
     whole = [*map(tokenizer_of(tmp_path, pre=name, **keys).encode, texts)]
-    monkeypatch.setattr("haloq.worker.chat.byte_bpe._STRETCH_CHARACTERS", 1)
+    monkeypatch.setattr("haloq.worker.frontend.byte_bpe._STRETCH_CHARACTERS", 1)
     assert [*map(tokenizer_of(tmp_path, pre=name, **keys).encode, texts * 2)] == whole * 2
 
 

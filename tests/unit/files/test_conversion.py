@@ -7,12 +7,12 @@ import pytest
 from safetensors.numpy import save_file
 
 from haloq.worker.errors import ModelError
-from haloq.worker.models.files.conversion.convert import quantize_q8_0
-from haloq.worker.models.files.gguf import open_gguf, read_tensor_bytes
-from haloq.worker.models.files.hub import resolve_model
-from haloq.worker.models.files.values import read_floats
-from haloq.worker.models.files.vocabulary import PRE_TOKENIZERS
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.files.conversion.convert import quantize_q8_0
+from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
+from haloq.worker.files.hub import resolve_model
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.files.values import read_floats
+from haloq.worker.files.vocabulary import PRE_TOKENIZERS
 from support.checkpoints import INNER, TOKENS, write_checkpoint
 
 
@@ -93,7 +93,7 @@ def test_a_known_pattern_that_joins_pieces_is_refused(folder):
 def test_another_version_of_the_converter_keeps_its_files_apart(folder, cache, monkeypatch):
     write_checkpoint(folder)
     assert resolve_model(folder).is_relative_to(cache / "models-v1")
-    monkeypatch.setattr("haloq.worker.models.files.hub._CACHE_VERSION", 2)
+    monkeypatch.setattr("haloq.worker.files.hub._CACHE_VERSION", 2)
     assert resolve_model(folder).is_relative_to(cache / "models-v2")
 
 

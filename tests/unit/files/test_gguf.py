@@ -12,10 +12,10 @@ import pytest
 
 from haloq.native import Type, row_bytes
 from haloq.worker.errors import ModelError
-from haloq.worker.models.files.gguf import open_gguf, read_tensor_bytes
-from haloq.worker.models.files.tensor_types import TENSOR_TYPES, WEIGHT_TYPES, tensor_bytes
-from haloq.worker.models.files.writer import NewTensor, write_gguf
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.files.tensor_types import TENSOR_TYPES, WEIGHT_TYPES, tensor_bytes
+from haloq.worker.files.writer import NewTensor, write_gguf
 from support.gguf_edits import edited, split
 from support.models import ARCHITECTURES, tiny_model
 from support.shared import fixture_path
@@ -76,7 +76,7 @@ def test_the_weight_types_are_those_of_the_kernels_and_have_their_sizes():
 
 def test_the_real_vocabulary_opens_without_heavy_imports():
     code = (
-        "import sys; from haloq.worker.models.files.hub import open_gguf, resolve_model;"
+        "import sys; from haloq.worker.files.hub import open_gguf, resolve_model;"
         "print(len(open_gguf(resolve_model(sys.argv[1])).texts('tokenizer.ggml.tokens')),"
         "{'gguf', 'numpy', 'huggingface_hub'} & set(sys.modules))"
     )

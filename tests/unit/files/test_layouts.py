@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from haloq.worker.errors import ModelError
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.files.synthetic.model import synthetic_layout
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.tools.synthetic.model import synthetic_layout
 from support.gguf_edits import edited
 from support.models import ARCHITECTURES, real_header, tiny_model
 from support.shared import fixture_path

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from haloq.worker.errors import ModelError
-from haloq.worker.models.files.gguf import open_gguf, read_tensor_bytes
-from haloq.worker.models.files.synthetic.blocks import decode_engram_rows
-from haloq.worker.models.files.synthetic.model import write_synthetic
-from haloq.worker.models.files.tensor_types import WEIGHT_TYPES
-from haloq.worker.models.files.values import read_floats
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.files.random_blocks import decode_engram_rows
+from haloq.worker.files.tensor_types import WEIGHT_TYPES
+from haloq.worker.files.values import read_floats
+from haloq.worker.tools.synthetic.model import write_synthetic
 from support.models import tiny_model, v4_mixed_header
 from support.shared import fixture_path
 
@@ -99,7 +99,7 @@ def test_impossible_sizes_are_refused_and_leave_no_file(tmp_path, changes, messa
 
 
 def test_the_command_writes_a_model(tmp_path):
-    command = [sys.executable, "-m", "haloq.worker.models.files.synthetic", "deepseek41", tmp_path / "a.gguf"]
+    command = [sys.executable, "-m", "haloq.worker.tools.synthetic", "deepseek41", tmp_path / "a.gguf"]
     options = ["--dialect", "llama.cpp", "--set", "expert_count=8", "--tensor-type", "*_exps=Q6_K"]
     subprocess.run(command + options, check=True)
     layout = layout_of(tmp_path / "a.gguf")

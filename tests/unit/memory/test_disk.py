@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from haloq.native._disk import BLOCK_BYTES, PIECE_BYTES, Reader
-from haloq.worker.engine.disk import host_buffer
+from haloq.worker.memory.disk import host_buffer
 from support import page_cache
 
 FILE_BYTES = 3 * PIECE_BYTES + 1234
 READ_WHOLE = """
 import sys, numpy as np
 from haloq.native._disk import Reader
-from haloq.worker.engine.disk import host_buffer
+from haloq.worker.memory.disk import host_buffer
 data, reader = open(sys.argv[1], "rb").read(), Reader([sys.argv[1].encode()], 3)
 for in_place in (False, True):
     target = host_buffer(len(data) + 4096)

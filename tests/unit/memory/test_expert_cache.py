@@ -5,12 +5,12 @@ from functools import cache
 import numpy as np
 import pytest
 
-from haloq.worker.engine.counters import Counters
-from haloq.worker.engine.experts.cache import ExpertCache
-from haloq.worker.engine.experts.geometry import Geometry
 from haloq.worker.errors import ModelError
-from haloq.worker.models.files.gguf import open_gguf, read_tensor_bytes
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.memory.counters import Counters
+from haloq.worker.memory.experts.cache import ExpertCache
+from haloq.worker.memory.experts.geometry import Geometry
 from support.lazy_backend import LazyBackend, bytes_at
 from support.models import tiny_model
 

@@ -7,15 +7,15 @@ from functools import cache
 import numpy as np
 import pytest
 
-from haloq.worker.admission.planner import plan
-from haloq.worker.admission.reading import Reading
 from haloq.worker.cli.units import parse_size
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.engine.loading import workspace_bytes
 from haloq.worker.errors import AdmissionError
-from haloq.worker.loading import workspace_bytes
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.memory.admission.planner import plan
+from haloq.worker.memory.admission.reading import Reading
 from haloq.worker.models.families import needs_of
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.settings import EngineSettings
 from support.machine import GIB, MIB
 from support.models import real_header, v4_mixed_header
 from support.simulation import needs_with_vision

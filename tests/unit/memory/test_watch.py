@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from haloq.worker.admission.plan import Plan
-from haloq.worker.admission.watch import CALM_SECONDS, PAUSE_SECONDS, POLL_SECONDS, MemoryWatch
+from haloq.worker.memory.admission.plan import Plan
+from haloq.worker.memory.admission.watch import CALM_SECONDS, PAUSE_SECONDS, POLL_SECONDS, MemoryWatch
 from support.machine import GIB, MIB, Machine
 
 PLAN = Plan(

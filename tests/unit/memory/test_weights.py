@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from haloq.native import CpuBackend
-from haloq.worker.engine.counters import Counters
-from haloq.worker.engine.dense import dense_bytes, load_dense
-from haloq.worker.engine.rows import RowReader
 from haloq.worker.errors import ModelError
-from haloq.worker.models.files.gguf import TensorInfo, open_gguf, read_tensor_bytes
-from haloq.worker.models.layouts import read_layout
+from haloq.worker.files.gguf import TensorInfo, open_gguf, read_tensor_bytes
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.memory.counters import Counters
+from haloq.worker.memory.dense import dense_bytes, load_dense
+from haloq.worker.memory.rows import RowReader
 from support.lazy_backend import LazyBackend, bytes_at
 from support.models import tiny_model
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from haloq.worker.benchmark import GreedyChoice
 from haloq.worker.engine.job import Job
+from haloq.worker.tools.benchmark import GreedyChoice
 from support.engines import all_logits, engine_for, finish
 from support.golden import CRITERIA, check_golden, expected_of, golden_model
 

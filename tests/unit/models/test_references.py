@@ -5,13 +5,13 @@ from functools import cache
 import numpy as np
 import pytest
 
-from haloq.worker.engine.pages import State
-from haloq.worker.models.batch import Segment
+from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
+from haloq.worker.files.layouts import LlamaLayout, read_layout
+from haloq.worker.files.random_blocks import random_engram_rows
+from haloq.worker.layers.batch import Segment
+from haloq.worker.memory.pages import State
 from haloq.worker.models.families import needs_of
-from haloq.worker.models.files.gguf import open_gguf, read_tensor_bytes
-from haloq.worker.models.files.synthetic.blocks import random_engram_rows
-from haloq.worker.models.files.synthetic.model import write_synthetic
-from haloq.worker.models.layouts import LlamaLayout, read_layout
+from haloq.worker.tools.synthetic.model import write_synthetic
 from support.engines import all_logits, engine_for, random_tokens
 from support.golden import CRITERIA, Overseer, expected_of, golden_model, relative_error
 from support.models import real_header, tiny_model

@@ -2,8 +2,8 @@
 
 import pytest
 
-from haloq.worker.engine.pages import State
-from haloq.worker.models.batch import Segment
+from haloq.worker.layers.batch import Segment
+from haloq.worker.memory.pages import State
 from support.engines import engine_for, random_tokens
 from support.variants import VARIANTS, variant
 

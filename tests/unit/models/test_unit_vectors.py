@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from haloq.native import CpuBackend, Type, rotary_angles, row_bytes
+from haloq.worker.files.layouts.engram import build_engram
 from haloq.worker.models.deepseek.engram import table_rows
 from haloq.worker.models.deepseek.rotary import frequencies
-from haloq.worker.models.files.synthetic.model import synthetic_layout
-from haloq.worker.models.layouts.engram import build_engram
+from haloq.worker.tools.synthetic.model import synthetic_layout
 from support.operands import Operands
 from support.shared import fixture_path
 

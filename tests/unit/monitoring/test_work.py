@@ -6,7 +6,7 @@ import pytest
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.status import Worker
 from haloq.monitoring.work import Vitals, WorkMetrics
-from haloq.worker.engine.counters import Counters
+from haloq.worker.memory.counters import Counters
 from support.monitoring import values_of
 
 

@@ -3,7 +3,7 @@ import pytest
 from haloq.api.store.leases import LeasedRequest
 from haloq.api.store.records import PackedRequest
 from haloq.api.wire.source import Request
-from haloq.worker.engine.counters import EngineInfo
+from haloq.worker.memory.counters import EngineInfo
 from haloq.worker.service.holdings import STRIKES_TO_FAIL, Holdings
 from support.service import made_up_answer
 

@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 
 from haloq.api.wire.errors import HaloqError
-from haloq.worker.engine.counters import Counters, EngineInfo
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.memory.counters import Counters, EngineInfo
 from haloq.worker.service import messages
 from haloq.worker.service.engine_process import Exited
 from haloq.worker.service.settings import WorkerSettings
 from haloq.worker.service.supervisor import MOST_FAILED_LOADS, Supervisor
+from haloq.worker.settings import EngineSettings
 
 READY = messages.Ready(EngineInfo("f", "cpu", "", context=64, max_sequences=1, sweep_tokens=64))
 

@@ -5,11 +5,11 @@ import pytest
 from haloq.api.sources.questions import Asking, text_part
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.source import ENDPOINTS, Request
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.documents.question import TooLong, prepare_request
-from haloq.worker.documents.rounds import PartAnswer, Rounds
-from haloq.worker.documents.splitting import split_document, split_text
 from haloq.worker.engine.sequence import common_length
+from haloq.worker.frontend.documents.question import TooLong, prepare_request
+from haloq.worker.frontend.documents.rounds import PartAnswer, Rounds
+from haloq.worker.frontend.documents.splitting import split_document, split_text
+from haloq.worker.frontend.frontend import Frontend
 from support.documents import long_text
 from support.models import tiny_model
 from support.vision import data_url, noise_image, tiny_vision

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from haloq.native import CpuBackend
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.engine.fingerprint import fingerprint
+from haloq.worker.engine.loading import preview_plan
 from haloq.worker.errors import ModelError
-from haloq.worker.fingerprint import fingerprint
-from haloq.worker.loading import preview_plan
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts.vision import read_vision
+from haloq.worker.frontend.frontend import Frontend
 from haloq.worker.models.families import load_encoder
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.files.synthetic.vision import write_synthetic_vision
-from haloq.worker.models.layouts.vision import read_vision
+from haloq.worker.settings import EngineSettings
+from haloq.worker.tools.synthetic.vision import write_synthetic_vision
 from support.engines import engine_for
 from support.gguf_edits import edited
 from support.machine import GIB

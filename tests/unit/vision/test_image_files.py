@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from haloq.api.wire.errors import RequestError
-from haloq.worker.chat.images.files import MOST_FILE_BYTES, ImageFile
+from haloq.worker.frontend.images.files import MOST_FILE_BYTES, ImageFile
 from support.vision import data_url, file_bytes, noise_image
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::PIL.Image.DecompressionBombWarning")

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from haloq.worker.benchmark import GreedyChoice
-from haloq.worker.chat.frontend import Frontend
-from haloq.worker.chat.images.framing import framing_of
 from haloq.worker.engine.job import Job
-from haloq.worker.models.files.gguf import open_gguf
-from haloq.worker.models.layouts.vision import read_vision
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts.vision import read_vision
+from haloq.worker.frontend.frontend import Frontend
+from haloq.worker.frontend.images.framing import framing_of
+from haloq.worker.tools.benchmark import GreedyChoice
 from support.engines import engine_for, finish
 from support.golden import golden_model
 from support.shared import fixture_path

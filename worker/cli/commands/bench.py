@@ -24,8 +24,8 @@ def bench(
 ) -> None:
     """Measure the engine's prefill and decode speed."""
     settings = engine.settings()
-    from haloq.worker.benchmark import measure
-    from haloq.worker.loading import open_engine
+    from haloq.worker.engine.loading import open_engine
+    from haloq.worker.tools.benchmark import measure
 
     settings = replace(
         settings,

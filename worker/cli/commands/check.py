@@ -15,8 +15,8 @@ from haloq.worker.cli.units import format_duration
 
 if TYPE_CHECKING:
     from haloq.api.wire.source import BadLine, Request
-    from haloq.worker.preview import Preview
-    from haloq.worker.rates import Rates
+    from haloq.worker.service.rates import Rates
+    from haloq.worker.tools.preview import Preview
 
 app = typer.Typer()
 
@@ -35,9 +35,9 @@ def check(
     """Find what would fail, and count the tokens and the hours. Needs no weights."""
     items = source.open()
     path = model_path(model, weights=False)
-    from haloq.worker.chat.frontend import Frontend
-    from haloq.worker.preview import Preview
-    from haloq.worker.rates import known_rates
+    from haloq.worker.frontend.frontend import Frontend
+    from haloq.worker.service.rates import known_rates
+    from haloq.worker.tools.preview import Preview
 
     preview = Preview(Frontend(path, context, vision_path(vision, weights=False)))
     total = failed = 0

@@ -10,7 +10,7 @@ from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.options import model_path, require_engine, setting
 
 if TYPE_CHECKING:
-    from haloq.worker.doctor.finding import Finding
+    from haloq.worker.tools.doctor.finding import Finding
 
 app = typer.Typer()
 
@@ -33,8 +33,8 @@ def doctor(
     if not full and (panel or prompt_tokens):
         raise HaloqError("--panel and --prompt-tokens are for --full")
     require_engine()
-    from haloq.worker.doctor.report import check_machine, run_model
-    from haloq.worker.quality.panel import read_panel
+    from haloq.worker.tools.doctor.report import check_machine, run_model
+    from haloq.worker.tools.quality.panel import read_panel
 
     if panel:
         read_panel(panel)  # a wrong path should not cost the benchmarks' time

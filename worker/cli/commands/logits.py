@@ -11,10 +11,10 @@ import typer
 from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import EngineOptions
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from haloq.worker.engine.job import Image
+    from haloq.worker.layers.image import Image
 
 app = typer.Typer()
 
@@ -40,7 +40,7 @@ def logits(
     settings = engine.settings()
     import numpy as np
 
-    from haloq.worker.loading import open_engine
+    from haloq.worker.engine.loading import open_engine
 
     tokens, images = (request, ()) if isinstance(request, list) else _render(request, settings)
     with open_engine(replace(settings, max_sequences=1)) as opened:
@@ -80,7 +80,7 @@ def _read(source: Path) -> list[int] | dict[str, Any]:
 def _render(request: dict[str, Any], settings: EngineSettings) -> tuple[list[int], tuple["Image", ...]]:
     """Takes a request's body, or a whole line of a batch."""
     from haloq.api.wire.bodies import CHAT_URL, COMPLETIONS_URL, parse_body
-    from haloq.worker.chat.frontend import Frontend
+    from haloq.worker.frontend.frontend import Frontend
 
     body = request.get("body", request)
     url = COMPLETIONS_URL if isinstance(body, dict) and "prompt" in body else CHAT_URL

@@ -29,8 +29,8 @@ def plan(
     memory_bytes = None if memory is None else parse_size(memory)
     gpu_bytes = None if gpu_memory is None else parse_size(gpu_memory)
     settings = engine.settings(weights=False)
-    from haloq.worker.admission.report import describe
-    from haloq.worker.loading import preview_plan
+    from haloq.worker.engine.loading import preview_plan
+    from haloq.worker.memory.admission.report import describe
 
     planned = preview_plan(settings, memory_bytes, gpu_bytes)
     print(json.dumps(asdict(planned)) if as_json else describe(planned))

@@ -18,7 +18,7 @@ from haloq.worker.cli.units import format_duration
 
 if TYPE_CHECKING:
     from haloq.worker.cli.progress import Progress
-    from haloq.worker.local.attempt import RunState
+    from haloq.worker.service.local.attempt import RunState
 
 app = typer.Typer()
 
@@ -41,9 +41,9 @@ def run(
     from haloq.api.sources.recipe import layout_of
     from haloq.worker.cli.output import check_output, is_stream, result_writer
     from haloq.worker.cli.progress import Progress, summary
-    from haloq.worker.local.folder import folder_of, run_folder
-    from haloq.worker.local.local_worker import LocalWorker
-    from haloq.worker.local.run import run_batch
+    from haloq.worker.service.local.folder import folder_of, run_folder
+    from haloq.worker.service.local.local_worker import LocalWorker
+    from haloq.worker.service.local.run import run_batch
 
     began = time.monotonic()
     check_output(output, source.places)

@@ -14,7 +14,7 @@ from haloq.worker.cli.options import AsJson, EngineOptions
 from haloq.worker.cli.terminal import say
 
 if TYPE_CHECKING:
-    from haloq.worker.quality.scoring import EncodedCase
+    from haloq.worker.tools.quality.scoring import EncodedCase
 
 app = typer.Typer()
 
@@ -32,7 +32,7 @@ def score(
 ) -> None:
     """Measure mean NLL and top-1 agreement on a quality panel."""
     from haloq.worker.cli.output import check_output
-    from haloq.worker.quality.panel import manifest_of, read_panel
+    from haloq.worker.tools.quality.panel import manifest_of, read_panel
 
     contents = read_panel(panel)
     if output:
@@ -41,9 +41,9 @@ def score(
 
     import numpy as np
 
-    from haloq.worker.chat.frontend import Frontend
-    from haloq.worker.loading import open_engine
-    from haloq.worker.quality.scoring import encode_case, score_case, summarize, write_cases
+    from haloq.worker.engine.loading import open_engine
+    from haloq.worker.frontend.frontend import Frontend
+    from haloq.worker.tools.quality.scoring import encode_case, score_case, summarize, write_cases
 
     frontend = Frontend(settings.model, settings.context)
     cases = [encode_case(frontend, case) for case in contents.cases]
@@ -68,8 +68,8 @@ def score(
 
 
 def _is_the_panels_checkpoint(model: Path) -> bool:
-    from haloq.worker.models.files.gguf import open_gguf
-    from haloq.worker.quality.scoring import PANEL_CHECKPOINT
+    from haloq.worker.files.gguf import open_gguf
+    from haloq.worker.tools.quality.scoring import PANEL_CHECKPOINT
 
     revision = open_gguf(model, header_only=True).text("general.source.revision", "")
     if revision != PANEL_CHECKPOINT:
@@ -99,7 +99,7 @@ def _create(path: Path) -> TextIO:
 
 
 def _report(totals: dict[str, Any]) -> str:
-    from haloq.worker.quality.scoring import PASS_MEAN_NLL, PASS_TOKENS, PASS_TOP1
+    from haloq.worker.tools.quality.scoring import PASS_MEAN_NLL, PASS_TOKENS, PASS_TOP1
 
     rows = {
         "cases": f"{totals['cases']} ({totals['tokens']} tokens)",

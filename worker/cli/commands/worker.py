@@ -11,7 +11,7 @@ from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import EngineOptions, require_engine, setting
 from haloq.worker.cli.service_options import CheckpointOptions, RedisUrl, model_names, warn_about
 from haloq.worker.cli.units import parse_duration
-from haloq.worker.engine.settings import EngineSettings
+from haloq.worker.settings import EngineSettings
 
 LEAST_SECONDS = 2.0
 
@@ -83,7 +83,7 @@ def worker(
 
 
 def _has_vision(settings: EngineSettings) -> bool:
-    from haloq.worker.models.files.gguf import open_gguf
-    from haloq.worker.models.layouts.vision import open_vision
+    from haloq.worker.files.gguf import open_gguf
+    from haloq.worker.files.layouts.vision import open_vision
 
     return bool(open_vision(open_gguf(settings.model, header_only=True), settings.vision, header_only=True))

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloq.native import Tensor, Type
-from haloq.worker.engine.counters import Counters
-from haloq.worker.engine.rows import RowFetch, RowReader
-from haloq.worker.models.batch import TILE_ROWS, Batch, Tile
-from haloq.worker.models.files.values import read_floats
-from haloq.worker.models.layouts import DeepseekLayout
-from haloq.worker.models.layouts.engram import Engram, EngramTable
-from haloq.worker.models.model import Model
+from haloq.worker.files.layouts import DeepseekLayout
+from haloq.worker.files.layouts.engram import Engram, EngramTable
+from haloq.worker.files.values import read_floats
+from haloq.worker.layers.batch import TILE_ROWS, Batch, Tile
+from haloq.worker.layers.model import Model
+from haloq.worker.memory.counters import Counters
+from haloq.worker.memory.rows import RowFetch, RowReader
 
 
 def table_rows(engram: Engram, table: EngramTable, ngrams: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloq.native import Pages, Tensor, Type
-from haloq.worker.models.batch import Tile
+from haloq.worker.files.layouts import DeepseekLayout
+from haloq.worker.layers.batch import Tile
+from haloq.worker.layers.model import Model
 from haloq.worker.models.deepseek.state import Region, StateMap
-from haloq.worker.models.layouts import DeepseekLayout
-from haloq.worker.models.model import Model
 
 
 class Memory:

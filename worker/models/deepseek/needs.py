@@ -1,12 +1,12 @@
 """The memory that a DeepSeek pass takes."""
 
 from haloq.native import row_bytes
-from haloq.worker.models.batch import TILE_ROWS
+from haloq.worker.files.layouts import DeepseekLayout
+from haloq.worker.files.layouts.deepseek import STREAMS
+from haloq.worker.layers.batch import TILE_ROWS
+from haloq.worker.layers.mixture import mixture_scratch_bytes
+from haloq.worker.memory.needs import StateShape
 from haloq.worker.models.deepseek.state import StateMap
-from haloq.worker.models.layouts import DeepseekLayout
-from haloq.worker.models.layouts.deepseek import STREAMS
-from haloq.worker.models.mixture import mixture_scratch_bytes
-from haloq.worker.models.needs import StateShape
 
 STEP_WEIGHTS = STREAMS * (STREAMS + 2)
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloq.native import Backend, Tensor, rotary_angles
-from haloq.worker.models.batch import Tile
-from haloq.worker.models.layouts import DeepseekLayout
-from haloq.worker.models.scratch import Scratch
+from haloq.worker.files.layouts import DeepseekLayout
+from haloq.worker.layers.batch import Tile
+from haloq.worker.layers.scratch import Scratch
 
 
 class Rotation(NamedTuple):

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from haloq.native import Tensor, Type, row_bytes
-from haloq.worker.models.layouts import DeepseekLayout
-from haloq.worker.models.layouts.deepseek import V4_INDEXED_RATIO
-from haloq.worker.models.needs import StateShape
+from haloq.worker.files.layouts import DeepseekLayout
+from haloq.worker.files.layouts.deepseek import V4_INDEXED_RATIO
+from haloq.worker.memory.needs import StateShape
 
 _LEAST_PAGE_TOKENS = 128
 _V4_PACKED_ROPE_SIZE = 64

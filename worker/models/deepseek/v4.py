@@ -5,13 +5,13 @@ from numpy.typing import NDArray
 
 from haloq.native import Pages, Tensor
 from haloq.worker.errors import ModelError
-from haloq.worker.models.batch import Tile
+from haloq.worker.files.layouts import DeepseekLayout
+from haloq.worker.files.layouts.deepseek import STREAMS
+from haloq.worker.layers.batch import Tile
+from haloq.worker.layers.mixture import Routing
+from haloq.worker.layers.model import Resources
 from haloq.worker.models.deepseek.rotary import Rotation
 from haloq.worker.models.deepseek.v41 import DeepseekV41, Tokens, Weights
-from haloq.worker.models.layouts import DeepseekLayout
-from haloq.worker.models.layouts.deepseek import STREAMS
-from haloq.worker.models.mixture import Routing
-from haloq.worker.models.model import Resources
 
 
 class DeepseekV4(DeepseekV41):

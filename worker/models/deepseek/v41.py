@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from haloq.native import Candidates, Pages, Scoring, Tensor, Type
-from haloq.worker.models.batch import Batch, Tile
+from haloq.worker.files.layouts import DeepseekLayout
+from haloq.worker.files.layouts.deepseek import STREAMS
+from haloq.worker.layers.batch import Batch, Tile
+from haloq.worker.layers.mixture import Mixture, Routing
+from haloq.worker.layers.model import Model, Resources
+from haloq.worker.layers.passes import Pass
 from haloq.worker.models.deepseek import needs
 from haloq.worker.models.deepseek.engram import EngramTables, engram_host_bytes
 from haloq.worker.models.deepseek.memory import Memory
 from haloq.worker.models.deepseek.rotary import Rotary, Rotation
-from haloq.worker.models.layouts import DeepseekLayout
-from haloq.worker.models.layouts.deepseek import STREAMS
-from haloq.worker.models.mixture import Mixture, Routing
-from haloq.worker.models.model import Model, Resources
-from haloq.worker.models.passes import Pass
 
 Weights = dict[str, Tensor]
 

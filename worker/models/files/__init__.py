@@ -1,1 +1,1 @@
-"""Model files: reading and writing GGUF, the Hugging Face hub, conversion and synthetic models."""
+"""Keeps the documented name of the command that writes synthetic models."""

@@ -1,1 +1,1 @@
-"""Models with random weights, at any size, for tests and benchmarks."""
+"""Keeps the documented name of the command that writes synthetic models."""

@@ -1,0 +1,43 @@
+"""Shares an engine's memory between sequence state and the expert cache, as the machine allows."""
+
+from haloq.native import Backend
+from haloq.worker.engine.seats import Seats
+from haloq.worker.memory.admission.plan import Plan
+from haloq.worker.memory.admission.watch import MemoryWatch
+from haloq.worker.memory.experts.cache import ExpertCache
+from haloq.worker.memory.pages import PageMemory
+
+
+class Footprint:
+    seats: Seats  # they are made from `pages`, and so come later
+
+    def __init__(self, plan: Plan, watch: MemoryWatch, backend: Backend, cache: ExpertCache | None) -> None:
+        self._plan, self._watch, self._cache = plan, watch, cache
+        most_pages = plan.state_pages + plan.optional_state_pages
+        self.pages = PageMemory(backend, plan.page_bytes, most_pages, self._fit_cache)
+        self._used_pages = 0
+
+    def poll(self) -> None:
+        if self._watch.poll(self.pages.nbytes + (self._cache.nbytes if self._cache else 0)):
+            while self._watch.squeezed and self.seats.prefixes.evict():
+                pass
+            self.seats.pool.trim()
+
+    def admit(self) -> None:
+        self.poll()
+        watch, pool = self._watch, self.seats.pool
+        if not watch.paused:
+            self.seats.admit(watch.state_pages)
+        if pool.used < self._used_pages and (watch.squeezed or not self._plan.resident):
+            pool.trim()
+        self._used_pages = pool.used
+
+    def close(self) -> None:
+        if self._cache:
+            self._cache.close()
+        self._cache = None
+        self.pages.keep_only([])
+
+    def _fit_cache(self, state_bytes: int) -> None:
+        if self._cache:
+            self._cache.resize(self._watch.cache_bytes(state_bytes))

@@ -1,0 +1,121 @@
+"""Puts an engine together: admission first, then the back end, the weights and the scheduler."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+import psutil
+
+from haloq.native import Backend, CpuBackend
+from haloq.worker.devices import opening
+from haloq.worker.devices.choice import BackendChoice, choose_backend
+from haloq.worker.engine.checkpoint_files import CheckpointFiles
+from haloq.worker.engine.checkpoints import Checkpoints
+from haloq.worker.engine.engine import Engine
+from haloq.worker.engine.fingerprint import file_times, fingerprint_of
+from haloq.worker.engine.footprint import Footprint
+from haloq.worker.engine.scheduler import Scheduler
+from haloq.worker.engine.seats import Seats
+from haloq.worker.files.folders import cache_folder
+from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts import read_layout
+from haloq.worker.files.layouts.vision import open_vision, read_vision, warn_of_other_revision
+from haloq.worker.layers.model import Resources
+from haloq.worker.layers.scratch import Scratch
+from haloq.worker.layers.vision.inputs import ImageInputs
+from haloq.worker.memory.admission.plan import Plan
+from haloq.worker.memory.admission.planner import plan
+from haloq.worker.memory.admission.reading import Reading, read_memory
+from haloq.worker.memory.admission.watch import MemoryWatch, offer_to_oom_killer
+from haloq.worker.memory.counters import Counters, EngineInfo
+from haloq.worker.memory.dense import load_dense
+from haloq.worker.memory.experts.cache import ExpertCache
+from haloq.worker.memory.pages import PagePool
+from haloq.worker.models.families import FAMILIES, load_encoder, needs_of
+from haloq.worker.settings import EngineSettings
+
+log = logging.getLogger(__name__)
+
+
+def open_engine(
+    settings: EngineSettings, on_progress: Callable[[], None] | None = None, packed_state: bool | None = None
+) -> Engine:
+    """State is packed unless the arithmetic is exact. `packed_state` lets a test set the two apart."""
+    packed_state = not settings.exact if packed_state is None else packed_state
+    gguf = open_gguf(settings.model)
+    vision_file = open_vision(gguf, settings.vision)
+    vision = read_vision(vision_file, gguf) if vision_file else None
+    if vision_file:
+        warn_of_other_revision(vision_file, gguf)
+    layout, digest, choice = read_layout(gguf), gguf.digest(), choose_backend(settings)
+    log.info("Computing on the %s back end: %s.", choice.name, choice.reason)
+    needs = needs_of(layout, not packed_state, vision)
+    offer_to_oom_killer()
+    planned = plan(
+        layout, needs, read_memory(choice.gpu), settings, workspace_bytes(choice.name == "hip", settings)
+    )
+    watch, counters = MemoryWatch(planned, choice.gpu), Counters(ledger_bytes=planned.items)
+
+    backend = _open_backend(choice, settings)
+    weights = load_dense(backend, {**layout.dense, "output": layout.tensors["output"]}, on_progress)
+    images = ImageInputs(load_encoder(vision, backend, on_progress), counters) if vision else None
+    cache = None
+    if layout.experts:
+        usage_file = cache_folder() / "usage" / digest
+        cache = ExpertCache(backend, layout, watch.cache_bytes(0), counters, usage_file, on_progress)
+    footprint = Footprint(planned, watch, backend, cache)
+    rows = max(planned.sweep_tokens, planned.max_sequences)
+    scratch = Scratch(backend, needs.device_scratch_bytes(rows, planned.max_sequences, planned.context))
+    resources = Resources(backend, weights, scratch, footprint.pages, cache, counters, packed_state, images)
+    model = FAMILIES[layout.architecture](layout, resources)
+
+    fingerprint = fingerprint_of(digest, vision_file, choice.name, settings.exact)
+    checkpoints = None
+    if settings.checkpoint_folder:
+        origin = f"{fingerprint} {file_times(settings)}"
+        files = CheckpointFiles(settings.checkpoint_folder, settings.checkpoint_bytes, origin)
+        checkpoints = Checkpoints(files, backend, footprint.pages, needs.state, settings.checkpoint_seconds)
+    pool = PagePool(needs.state, footprint.pages)
+    footprint.seats = Seats(pool, planned.max_sequences, model.pruning_reach, counters, checkpoints)
+    scheduler = Scheduler(footprint.seats, planned.sweep_tokens, sweep_cost_in_steps(planned))
+    info = EngineInfo(
+        fingerprint, choice.name, choice.reason, planned.context, planned.max_sequences, planned.sweep_tokens
+    )
+    return Engine(model, scheduler, footprint, checkpoints, info, counters, on_progress)
+
+
+def preview_plan(settings: EngineSettings, memory_bytes: int | None, gpu_bytes: int | None) -> Plan:
+    """From the header alone, for this machine or for one with so much available."""
+    gguf = open_gguf(settings.model, header_only=True)
+    layout, vision_file = read_layout(gguf), open_vision(gguf, settings.vision, header_only=True)
+    if memory_bytes is None and gpu_bytes is None:
+        reading = read_memory(choose_backend(settings).gpu)
+    else:
+        reading = read_memory() if memory_bytes is None else Reading(memory_bytes)
+        on_gpu = settings.backend == "hip" or choose_backend(settings).name == "hip"
+        if settings.backend != "cpu":
+            reading = replace(reading, gpu_bytes=gpu_bytes, on_gpu=on_gpu or gpu_bytes is not None)
+    needs = needs_of(layout, settings.exact, read_vision(vision_file, gguf) if vision_file else None)
+    return plan(layout, needs, reading, settings, workspace_bytes(reading.on_gpu, settings))
+
+
+def workspace_bytes(on_gpu: bool, settings: EngineSettings) -> int:
+    return opening.OVERHEAD_BYTES if on_gpu else CpuBackend.workspace_bytes(_threads(settings))
+
+
+def sweep_cost_in_steps(planned: Plan) -> float:
+    """Even a small sweep reads most of the experts that are not in memory; a decode step reads few."""
+    return 1.0 if planned.resident else 16.0
+
+
+def _open_backend(choice: BackendChoice, settings: EngineSettings) -> Backend:
+    if choice.name == "hip":
+        return opening.open_hip(choice, settings.exact)
+    return CpuBackend(_threads(settings), settings.exact)
+
+
+def _threads(settings: EngineSettings) -> int:
+    """One for each physical core that this process may use."""
+    allowed = len(os.sched_getaffinity(0))
+    return settings.threads or min(allowed, psutil.cpu_count(logical=False) or allowed)

@@ -1,0 +1,1 @@
+"""Model files: GGUF, the layouts of its tensors, downloads and conversion."""

@@ -1,0 +1,197 @@
+"""Turns what the user gave as `--model` into a local GGUF file.
+
+The hub's client, the layouts and NumPy are imported only for a model that is not yet cached.
+"""
+
+import fcntl
+import hashlib
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from haloq.worker.errors import ModelError
+from haloq.worker.files.folders import cache_folder
+from haloq.worker.files.gguf import open_gguf, part_names
+
+if TYPE_CHECKING:
+    from haloq.worker.files.repository import Repository
+
+# Raise this when the conversion writes something else, or the cache's layout changes.
+_CACHE_VERSION = 1
+_HUB_NAME = re.compile(r"hf:(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+?))?/?", re.ASCII)
+_ENCODER_NAME = re.compile(r"mmproj|-vision\.gguf$", re.IGNORECASE)
+_CHECKPOINT_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "model.safetensors.index.json",
+)
+
+
+def resolve_model(name: str | Path, weights: bool = True) -> Path:
+    """`name` is a GGUF file, a folder with one model in it, or hf:OWNER/REPO[/FILE].
+
+    Without `weights` none are downloaded or converted, and the result may end after its header.
+    """
+    try:
+        if str(name).startswith("hf:"):
+            return _resolve_hub_name(str(name), weights)
+        path = Path(name).expanduser().absolute()
+        if not path.exists():
+            raise ModelError(f"The model {path} does not exist. Name a GGUF file, or hf:OWNER/REPO[/FILE].")
+        return _resolve_folder(path, weights) if path.is_dir() else path
+    except OSError as error:
+        raise ModelError(f"Cannot prepare the model {name}: {error}.") from None
+
+
+def _resolve_folder(folder: Path, weights: bool) -> Path:
+    files = sorted(path.name for path in folder.iterdir() if path.is_file())
+    if file := _choose_gguf(str(folder), files):
+        return folder / file
+    sources = [folder / file for file in files if file in _CHECKPOINT_FILES or file.endswith(".safetensors")]
+    identity = repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in sources])
+    return _made_once(
+        folder.name, identity, weights, lambda entry: _convert(folder, entry, folder.name, weights)
+    )
+
+
+def _resolve_hub_name(name: str, weights: bool) -> Path:
+    match = _HUB_NAME.fullmatch(name)
+    if not match:
+        raise ModelError(f"{name!r} is not of the form hf:OWNER/REPO or hf:OWNER/REPO/FILE.")
+    repository, file = match["repository"], match["file"]
+    return _made_once(
+        repository.split("/")[1],
+        f"{repository}/{file or ''}",
+        weights,
+        lambda entry: _fetch(repository, file, entry, weights),
+    )
+
+
+def _made_once(label: str, identity: str, weights: bool, make: Callable[[Path], Path]) -> Path:
+    """`make` gets a folder of its own. A link to its result appears there when all is complete."""
+    digest = hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()
+    entry = cache_folder() / f"models-v{_CACHE_VERSION}" / f"{label}-{digest[:12]}"
+    kinds = ("whole",) if weights else ("whole", "header")
+
+    def finished() -> Path | None:
+        for kind in kinds:
+            if (link := entry / f"{kind}.link").is_symlink():
+                path = entry / link.readlink()
+                if all(path.with_name(part).is_file() for part in part_names(path.name)):
+                    return path
+        return None
+
+    if path := finished():
+        return path
+    folder = entry / kinds[-1]
+    folder.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"Waiting for another process that prepares {label}", file=sys.stderr)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if path := finished():
+            return path
+        link = folder.with_suffix(".link")
+        link.unlink(missing_ok=True)
+        path = make(folder)
+        link.symlink_to(path.relative_to(entry) if path.is_relative_to(entry) else path)
+        return path
+
+
+def _fetch(repository_name: str, file: str | None, folder: Path, weights: bool) -> Path:
+    from haloq.worker.files.repository import Repository
+
+    repository = Repository(repository_name)
+    if file := file or _choose_gguf(f"hf:{repository_name}", repository.files):
+        return _fetch_gguf(repository, file, folder, weights)
+    return _fetch_checkpoint(repository, folder, weights)
+
+
+def _fetch_gguf(repository: "Repository", file: str, folder: Path, weights: bool) -> Path:
+    name, parts = f"hf:{repository.name}", part_names(file)
+    for part in parts:
+        if part not in repository.files or not part.endswith(".gguf"):
+            raise ModelError(
+                f"{name} has no GGUF file {part}. {_offer(name, _gguf_models(repository.files))}"
+            )
+    if not all(map(repository.has_downloaded, parts)):
+        headers = [folder / Path(part).name for part in parts]
+        for part, header in zip(parts, headers, strict=True):
+            header.write_bytes(repository.download_header(part))
+        if not weights:
+            return headers[0]
+        _require_runnable(headers[0])
+        for header in headers:
+            header.unlink()
+    paths = [repository.download(part) for part in parts]
+    return paths[0]
+
+
+def _require_runnable(header: Path) -> None:
+    """Refuse now, not after hours of download."""
+    from haloq.worker.files.layouts import read_layout
+    from haloq.worker.files.layouts.vision import is_encoder, read_vision
+    from haloq.worker.files.vocabulary import read_pre_tokenizer
+
+    gguf = open_gguf(header, header_only=True)
+    if is_encoder(gguf):
+        read_vision(gguf)
+    else:
+        read_layout(gguf)
+        read_pre_tokenizer(gguf)
+
+
+def _fetch_checkpoint(repository: "Repository", folder: Path, weights: bool) -> Path:
+    from haloq.worker.files.conversion.checkpoint import shard_names
+
+    files = [file for file in _CHECKPOINT_FILES if file in repository.files]
+    paths = [repository.download(file, show_progress=False) for file in files]
+    checkpoint, label = paths[0].parent, repository.name.split("/")[1]
+    header = _convert(checkpoint, folder, label, weights=False)  # this too refuses before the download
+    if not weights:
+        return header
+    header.unlink()
+    for shard in shard_names(checkpoint):
+        repository.download(shard)
+    return _convert(checkpoint, folder, label, weights=True)
+
+
+def _convert(checkpoint: Path, folder: Path, label: str, weights: bool) -> Path:
+    from haloq.worker.files.conversion.convert import convert
+
+    target = folder / f"{label}-Q8_0.gguf"
+    convert(checkpoint, target, label, header_only=not weights)
+    return target
+
+
+def _choose_gguf(name: str, files: Sequence[str]) -> str | None:
+    """The only GGUF model among `files`, or None for a checkpoint that is to be converted."""
+    models = _gguf_models(files)
+    if len(models) == 1:
+        return models[0]
+    if "config.json" in files and any(file.endswith(".safetensors") for file in files):
+        return None
+    if models:
+        raise ModelError(f"{name} holds {len(models)} models. {_offer(name, models)}")
+    raise ModelError(f"{name} holds neither a GGUF model nor safetensors with a config.json.")
+
+
+def _gguf_models(files: Sequence[str]) -> list[str]:
+    models = {
+        part_names(file)[0] for file in files if file.endswith(".gguf") and not _ENCODER_NAME.search(file)
+    }
+    return sorted(models)
+
+
+def _offer(name: str, models: Sequence[str]) -> str:
+    if not models:
+        return f"Name just {name} to convert its safetensors."
+    return "Name one of these: " + ", ".join(f"{name}/{model}" for model in models)

@@ -1,0 +1,106 @@
+"""One answer as it grows: the engine's `Choice`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haloq.api.wire.fields import invalid
+from haloq.worker.engine.sampling import Sampler, log_probabilities, require_finite
+from haloq.worker.frontend.formats import Reply
+from haloq.worker.frontend.grammar import Grammars, Guide
+from haloq.worker.frontend.parser import Phase
+from haloq.worker.frontend.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class AnswerRules:
+    """What the answers to one request share."""
+
+    tokenizer: Tokenizer
+    grammars: Grammars
+    reply: Reply
+    max_tokens: int
+    reasoning_budget: int | None
+    top_logprobs: int | None  # None keeps no log-probabilities
+    ignore_eos: bool
+
+
+class Answer:
+    def __init__(self, rules: AnswerRules, sampler: Sampler) -> None:
+        self.tokens: list[int] = []
+        self.logprobs: list[tuple[float, list[tuple[int, float]]]] = []
+        self.reasoning_tokens = 0
+        self.finish_reason: str | None = None
+        self.parser = rules.reply.new_parser()
+        self._rules = rules
+        self._sampler = sampler
+        self._guide: Guide | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    def sample(self, logits: NDArray[np.float32]) -> None:
+        rules = self._rules
+        logits = logits[: rules.tokenizer.size]
+        require_finite(logits)
+        closing = rules.reply.end_of_reasoning
+        if closing is not None and self._reasons and self.reasoning_tokens == rules.reasoning_budget:
+            token = closing
+        else:
+            token = self._sampler.pick(logits, self._allowed())
+        if rules.top_logprobs is not None:
+            self.logprobs.append(log_probabilities(logits, token, rules.top_logprobs))
+        self._append(token)
+
+    def record(self) -> Any:
+        return {"tokens": list(self.tokens), "logprobs": list(self.logprobs)}
+
+    def replay(self, record: Any) -> None:
+        for token in record["tokens"]:
+            self._append(token)
+        self.logprobs = [(own, [(token, value) for token, value in top]) for own, top in record["logprobs"]]
+
+    @property
+    def _reasons(self) -> bool:
+        return self.parser.phase is Phase.REASONING
+
+    def _current_guide(self) -> Guide | None:
+        """Made at first use and dropped at the end, as hundreds of answers may be waiting."""
+        if self._guide is None and (grammar := self._rules.reply.grammars.get(self.parser.phase)):
+            self._guide = self._rules.grammars.guide(grammar)
+        return self._guide
+
+    def _allowed(self) -> NDArray[np.bool_] | None:
+        if guide := self._current_guide():
+            return guide.allowed()
+        if self._reasons and Phase.CONTENT in self._rules.reply.grammars:
+            # To end now would leave an empty answer, which meets no schema.
+            allowed = np.ones(self._rules.tokenizer.size, np.bool_)
+            allowed[self._rules.tokenizer.end_tokens] = False
+            return allowed
+        return None
+
+    def _append(self, token: int) -> None:
+        rules = self._rules
+        self.tokens.append(token)
+        self._sampler.advance(token)
+        self.reasoning_tokens += self._reasons
+        ended = not rules.ignore_eos if token in rules.tokenizer.end_tokens else self._read(token)
+        if ended:
+            self.finish_reason = "tool_calls" if self.parser.result().calls else "stop"
+        elif len(self.tokens) >= rules.max_tokens:
+            self.finish_reason = "length"
+        if self.finished:
+            self._guide = None
+
+    def _read(self, token: int) -> bool:
+        """Returns whether the token ends the answer."""
+        if guide := self._current_guide():
+            guide.advance(token)
+        self.parser.feed(token)
+        if guide and self.parser.stopped:
+            raise invalid("stop", "a stop string cut the JSON answer short; remove it")
+        return guide.complete if guide else self.parser.stopped

@@ -1,0 +1,117 @@
+"""Runs the rounds of all the long documents that a worker has in hand, a few jobs at a time."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from haloq.api.sources.questions import Json
+from haloq.worker.engine.engine import Engine
+from haloq.worker.engine.job import Outcome
+from haloq.worker.frontend.documents.question import TooLong
+from haloq.worker.frontend.documents.rounds import PartAnswer, Rounds
+from haloq.worker.frontend.documents.splitting import split_document
+from haloq.worker.frontend.responses import Prepared
+
+
+@dataclass
+class _Work:
+    rounds: Rounds
+    document: tuple[str, int]  # its digest and the size of its parts
+    parts: list[list[Json]]
+    known: Mapping[str, str]  # answers from before a crash
+    on_end: Callable[[Json | Exception], None]
+    begun: int = 0  # jobs of the present round
+
+
+class LongDocuments:
+    def __init__(self, model_name: str, on_progress: Callable[[], None]) -> None:
+        self._model_name = model_name
+        self._on_progress = on_progress
+        self._work: dict[str, _Work] = {}  # by ticket, oldest first
+        self._jobs: dict[str, tuple[str, int, Prepared]] = {}  # by id: the ticket, the index in its round
+        # Ticket, name and answer. Whoever has passed them on clears them.
+        self.answered_parts: list[tuple[str, str, str]] = []
+
+    def __len__(self) -> int:
+        return len(self._work)
+
+    def add(
+        self,
+        ticket: str,
+        too_long: TooLong,
+        known: Mapping[str, str],
+        on_end: Callable[[Json | Exception], None],
+    ) -> None:
+        """`on_end` gets the response, or why there is none."""
+        rounds, question = Rounds(too_long), too_long.question
+        document = hashlib.sha256(json.dumps(question.document).encode()).hexdigest(), rounds.budget_tokens
+        parts = next((work.parts for work in self._work.values() if work.document == document), None) or list(
+            split_document(question.document, rounds.budget_tokens, question.frontend, self._on_progress)
+        )
+        rounds.begin(parts)
+        self._work[ticket] = _Work(rounds, document, parts, known, on_end)
+
+    def feed(self, engine: Engine) -> None:
+        while len(self._jobs) < 2 * engine.info.max_sequences and (ticket := self._next_in_line()):
+            try:
+                self._begin_job(engine, ticket, self._work[ticket])
+            except Exception as error:
+                self._end(engine, ticket, error)
+            self._on_progress()
+
+    def accept(self, engine: Engine, outcome: Outcome) -> None:
+        """Ignores the outcomes of other jobs."""
+        if outcome.job.id not in self._jobs:
+            return
+        ticket, index, prepared = self._jobs.pop(outcome.job.id)
+        work = self._work[ticket]
+        try:
+            response = prepared.response(outcome, self._model_name, engine.info.fingerprint)
+            if work.rounds.is_last:
+                self._end(engine, ticket, work.rounds.whole_response(response))
+            else:
+                answer = PartAnswer.of(response)
+                self.answered_parts.append((ticket, _name(engine, work, index), answer.stored()))
+                _accept(work, index, answer)
+        except Exception as error:
+            self._end(engine, ticket, error)
+
+    def cancel(self, engine: Engine, ticket: str) -> None:
+        if self._work.pop(ticket, None):
+            for job_id in [job_id for job_id, job in self._jobs.items() if job[0] == ticket]:
+                del self._jobs[job_id]
+                engine.cancel(job_id)
+
+    def _next_in_line(self) -> str | None:
+        """All the questions about one part run together, so that they share its prefill."""
+        ready = {ticket: work for ticket, work in self._work.items() if work.begun < len(work.rounds)}
+        oldest = next((work.document for work in ready.values()), None)
+        relatives = [ticket for ticket, work in ready.items() if work.document == oldest]
+        return min(relatives, key=lambda each: (ready[each].rounds.round, ready[each].begun), default=None)
+
+    def _begin_job(self, engine: Engine, ticket: str, work: _Work) -> None:
+        index = work.begun
+        work.begun += 1
+        name = _name(engine, work, index)
+        if name in work.known:
+            _accept(work, index, PartAnswer(**json.loads(work.known[name])))
+        else:
+            prepared = work.rounds.prepare(index)
+            engine.submit(replace(prepared.job, id=f"{ticket}/{name}"))
+            self._jobs[f"{ticket}/{name}"] = (ticket, index, prepared)
+
+    def _end(self, engine: Engine, ticket: str, result: Json | Exception) -> None:
+        on_end = self._work[ticket].on_end
+        self.cancel(engine, ticket)
+        on_end(result)
+
+
+def _accept(work: _Work, index: int, answer: PartAnswer) -> None:
+    if work.rounds.accept(index, answer):
+        work.begun = 0
+
+
+def _name(engine: Engine, work: _Work, index: int) -> str:
+    """Holds all that decides the answer, other than the request."""
+    return f"{engine.info.fingerprint}:{engine.info.context}:{work.rounds.round}:{index}"

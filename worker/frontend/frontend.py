@@ -1,0 +1,220 @@
+"""Turns a request body into a job for the engine. It needs a model's header and none of its weights."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haloq.api.wire.bodies import ChatBody, CompletionBody, parse_body
+from haloq.api.wire.errors import RequestError
+from haloq.api.wire.fields import invalid, unsupported
+from haloq.api.wire.messages import ImageUrl
+from haloq.worker.engine.job import Job
+from haloq.worker.engine.sampling import Sampler, Sampling
+from haloq.worker.files.gguf import GgufFile, open_gguf
+from haloq.worker.files.layouts.vision import open_vision, read_vision
+from haloq.worker.frontend.answer import Answer, AnswerRules
+from haloq.worker.frontend.deepseek.markup import MARKERS, VERSIONS
+from haloq.worker.frontend.deepseek.prompts import DeepSeekFormat
+from haloq.worker.frontend.formats import ChatFormat, Reply, Segment, plain_reply
+from haloq.worker.frontend.grammar import Grammars
+from haloq.worker.frontend.parser import Phase
+from haloq.worker.frontend.responses import Prepared
+from haloq.worker.frontend.template import TemplateFormat
+from haloq.worker.frontend.tokenizer import Tokenizer
+from haloq.worker.layers.image import Image
+from haloq.worker.settings import LARGEST_DEFAULT_CONTEXT
+
+if TYPE_CHECKING:
+    from haloq.worker.frontend.images.prompts import ImagePrompts
+
+DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
+DEFAULT_ANSWER_TOKENS = 2048
+DEFAULT_THINKING_TOKENS = 8192
+# A text past both of these is refused on a sample, since encoding it all could take minutes.
+_SAMPLE_CHARACTERS = 1_000_000
+_MOST_CHARACTERS_A_TOKEN = 16
+
+
+class ContextError(RequestError):
+    """The request needs a context of at least `needed_tokens`."""
+
+    def __init__(self, message: str, param: str, needed_tokens: int = 0) -> None:
+        super().__init__(message, "context_length_exceeded", param)
+        self.needed_tokens = needed_tokens
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.message, self.param, self.needed_tokens)
+
+
+class Frontend:
+    def __init__(
+        self, model_path: str | Path, context: int | None = None, vision: Path | None = None
+    ) -> None:
+        file = open_gguf(model_path, header_only=True)
+        # A file that holds only a vocabulary need not state a context.
+        states_context = file.tensors or any(key.endswith(".context_length") for key in file.metadata)
+        self.model_context = file.context_length if states_context else LARGEST_DEFAULT_CONTEXT
+        self.context = context or min(self.model_context, LARGEST_DEFAULT_CONTEXT)
+        if self.context > self.model_context:
+            raise file.error(
+                f"its context is {self.model_context} tokens, so --context {context} is too large"
+            )
+        self.tokenizer, self.format = _chat_format(file)
+        self._grammars = Grammars(self.tokenizer)
+        self._images: ImagePrompts | None = None
+        if encoder := open_vision(file, vision, header_only=True):
+            # Pillow is slow to load, and most models do without it.
+            from haloq.worker.frontend.images import prompts
+
+            self._images = prompts.ImagePrompts(read_vision(encoder, file), self.tokenizer)
+
+    @property
+    def has_vision(self) -> bool:
+        return self._images is not None
+
+    def prepare(self, request_id: str, url: str, body: Any, *, seed: int, submitted_at: float) -> Prepared:
+        """`seed` is used when the body has none. Raises `RequestError`."""
+        request = parse_body(url, body)
+        prompt, images = self.prompt_and_images(request, submitted_at)
+        rules = self._answer_rules(request, len(prompt))
+        sampling = self._sampling(request, seed)
+        text = prompt[prompt >= 0] if images else prompt
+        answers = [Answer(rules, Sampler(sampling, choice, text)) for choice in range(request.n)]
+
+        settings = json.dumps([url, request.model_dump(exclude={"model"}), sampling.seed, rules.max_tokens])
+        identity = hashlib.sha256(settings.encode() + prompt.tobytes()).hexdigest()
+        job = Job(request_id, prompt, rules.max_tokens, answers, identity, images=images)
+        is_chat = isinstance(request, ChatBody)
+        return Prepared(job, answers, self.tokenizer, submitted_at, is_chat, self._echo(request))
+
+    def prompt(self, request: ChatBody | CompletionBody, submitted_at: float) -> NDArray[np.int32]:
+        return self.prompt_and_images(request, submitted_at)[0]
+
+    def prompt_and_images(
+        self, request: ChatBody | CompletionBody, submitted_at: float
+    ) -> tuple[NDArray[np.int32], tuple[Image, ...]]:
+        """The ids are negative at the images' positions."""
+        images: tuple[Image, ...] = ()
+        if isinstance(request, ChatBody):
+            tokens, images = self._encode(self.format.render(request, submitted_at), "messages")
+        elif isinstance(request.prompt, str):
+            tokens = self.tokenizer.opening + self._encode([request.prompt], "prompt")[0]
+        else:
+            tokens = request.prompt
+            self._require_known(tokens, "prompt")
+        if not tokens:
+            raise invalid(_prompt_field(request), "is empty")
+        return np.array(tokens, np.int32), images
+
+    def image_tokens(self, image: ImageUrl) -> int:
+        """What an image adds to a prompt, with its markers. Reads only the file's header."""
+        return len(self._encode([image], "messages")[0])
+
+    def token_ids(self, prompt: NDArray[np.int32]) -> list[int]:
+        """A prompt as the model's makers write it, with their image token at the images' positions."""
+        ids: list[int] = (
+            np.where(prompt < 0, self._images.image_token, prompt) if self._images else prompt
+        ).tolist()
+        return ids
+
+    def _encode(self, segments: list[Segment], field: str) -> tuple[list[int], tuple[Image, ...]]:
+        written = [segment for segment in segments if not isinstance(segment, ImageUrl)]
+        if len(written) < len(segments) and not self._images:
+            raise unsupported(
+                field,
+                "this model has no vision, so it cannot take an image_url part. "
+                "If it has an image encoder, name that with --vision",
+            )
+        text = "".join(segment for segment in written if isinstance(segment, str))
+        if len(text) > max(_SAMPLE_CHARACTERS, self.context * _MOST_CHARACTERS_A_TOKEN):
+            estimate = len(self.tokenizer.encode(text[:_SAMPLE_CHARACTERS])) * len(text) // _SAMPLE_CHARACTERS
+            raise ContextError(
+                f"The prompt has {len(text)} characters, about {estimate} tokens, but the context is "
+                f"{self.context} tokens. Shorten the prompt or raise --context.",
+                field,
+                max(estimate, len(text) // _MOST_CHARACTERS_A_TOKEN + 1),
+            )
+        return (
+            self._images.encode(segments) if self._images else (self.tokenizer.encode_segments(written), ())
+        )
+
+    def _require_known(self, tokens: list[int], field: str) -> None:
+        for token in tokens:
+            if not 0 <= token < self.tokenizer.size:
+                raise invalid(
+                    field, f"the model has no token {token}; its ids end at {self.tokenizer.size - 1}"
+                )
+
+    def _answer_rules(self, request: ChatBody | CompletionBody, prompt_tokens: int) -> AnswerRules:
+        if isinstance(request, ChatBody):
+            reply = self.format.reply(request)
+            budget = None if reply.end_of_reasoning is None else request.reasoning_budget
+            top_logprobs = request.top_logprobs if request.logprobs else None
+        else:
+            reply, budget, top_logprobs = plain_reply(self.tokenizer, request), None, request.logprobs
+        max_tokens = self._max_tokens(request, prompt_tokens, reply, budget)
+        for phase, grammar in sorted(reply.grammars.items(), key=lambda item: item[0] is not Phase.CALLS):
+            self._grammars.check(grammar, "tools" if phase is Phase.CALLS else "response_format")
+        return AnswerRules(
+            self.tokenizer, self._grammars, reply, max_tokens, budget, top_logprobs, request.ignore_eos
+        )
+
+    def _max_tokens(
+        self, request: ChatBody | CompletionBody, prompt_tokens: int, reply: Reply, budget: int | None
+    ) -> int:
+        least = 1 if budget is None else budget + 2  # the reasoning, its end, and some answer
+        limit = request.token_limit
+        if limit and limit < least:
+            raise invalid("reasoning_budget", f"{budget} leaves no room for an answer in {limit} tokens")
+        if (needed := prompt_tokens + (limit or least)) > self.context:
+            allowance = f"may take {limit}" if limit else f"needs at least {least}"
+            raise ContextError(
+                f"The prompt has {prompt_tokens} tokens and the answer {allowance}, {needed} in all, but the "
+                f"context is {self.context} tokens. Shorten the prompt, lower max_tokens or raise --context.",
+                _prompt_field(request),
+                needed,
+            )
+        if isinstance(request, CompletionBody):
+            default = DEFAULT_COMPLETION_TOKENS
+        elif reply.end_of_reasoning is None:
+            default = DEFAULT_ANSWER_TOKENS
+        else:
+            default = DEFAULT_THINKING_TOKENS if budget is None else budget + DEFAULT_ANSWER_TOKENS
+        return limit or min(default, self.context - prompt_tokens)
+
+    def _sampling(self, request: ChatBody | CompletionBody, seed: int) -> Sampling:
+        logit_bias = {int(token): bias for token, bias in request.logit_bias.items()}
+        self._require_known(list(logit_bias), "logit_bias")
+        return Sampling(
+            seed=seed if request.seed is None else request.seed,
+            temperature=request.temperature,
+            top_k=request.top_k,
+            top_p=self.format.default_top_p if request.top_p is None else request.top_p,
+            min_p=request.min_p,
+            frequency_penalty=request.frequency_penalty,
+            presence_penalty=request.presence_penalty,
+            repetition_penalty=request.repetition_penalty,
+            logit_bias=logit_bias,
+        )
+
+    def _echo(self, request: ChatBody | CompletionBody) -> str:
+        if isinstance(request, ChatBody) or not request.echo:
+            return ""
+        return request.prompt if isinstance(request.prompt, str) else self.tokenizer.decode(request.prompt)
+
+
+def _chat_format(file: GgufFile) -> tuple[Tokenizer, ChatFormat]:
+    """A family needs a format of its own only for thinking or tools, or if its files hold no template."""
+    if version := VERSIONS.get(file.architecture):
+        tokenizer = Tokenizer(file, MARKERS)
+        return tokenizer, DeepSeekFormat(tokenizer, version)
+    tokenizer = Tokenizer(file)
+    return tokenizer, TemplateFormat(tokenizer, file.text("tokenizer.chat_template", ""))
+
+
+def _prompt_field(request: ChatBody | CompletionBody) -> str:
+    return "messages" if isinstance(request, ChatBody) else "prompt"

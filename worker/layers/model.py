@@ -1,0 +1,153 @@
+"""What every model family has in common: a pass over a batch, layer by layer, and the tools for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haloq.native import Backend, Tensor, Type
+from haloq.worker.files.layouts import Layout
+from haloq.worker.layers.batch import TILE_ROWS, Batch, Segment, Tile
+from haloq.worker.layers.passes import AllCancelledError, Pass
+from haloq.worker.layers.scratch import Scratch
+from haloq.worker.layers.vision.inputs import ImageInputs
+from haloq.worker.memory.counters import Counters
+from haloq.worker.memory.experts.cache import ExpertCache
+from haloq.worker.memory.needs import StateShape
+from haloq.worker.memory.pages import PageMemory
+
+L = TypeVar("L", bound=Layout)
+Logits = Iterator[tuple[Segment, NDArray[np.float32]]]
+Chosen = Literal["experts", "entries"]
+# Sees a layer's choices for rows at some positions, and returns those to use. For tests and routing traces.
+Overseer = Callable[[Chosen, int, NDArray[np.int32], NDArray[np.int32]], NDArray[np.int32]]
+
+LOGIT_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Resources:
+    backend: Backend
+    weights: dict[str, Tensor]
+    scratch: Scratch
+    pages: PageMemory
+    experts: ExpertCache | None
+    counters: Counters
+    packed_state: bool
+    images: ImageInputs | None = None
+
+
+class Model(ABC, Generic[L]):
+    """A family says what it needs from its layout alone, and then computes with what it was given."""
+
+    # How far before `first_needed` a state may lack what a shorter prefix needs. 0 if it never does.
+    pruning_reach = 0
+
+    def __init__(self, layout: L, resources: Resources) -> None:
+        self.layout = layout
+        self.overseer: Overseer | None = None
+        self.pruning = True  # changes no bit; benchmarks turn it off to show what it saves
+        self.backend, self.scratch, self.pages = resources.backend, resources.scratch, resources.pages
+        self.weights, self.images = resources.weights, resources.images
+        self.blocks: list[dict[str, Tensor]] = [{} for _ in range(layout.layers)]
+        for name, tensor in resources.weights.items():
+            if name.startswith("blk."):
+                _, layer, part = name.split(".", 2)
+                self.blocks[int(layer)][part] = tensor
+        self.state_shape = self.shape_of_state(layout, resources.packed_state)
+
+    @staticmethod
+    @abstractmethod
+    def shape_of_state(layout: L, packed: bool) -> StateShape: ...
+
+    @staticmethod
+    @abstractmethod
+    def scratch_bytes(layout: L, packed: bool, tokens: int, sequences: int, context: int) -> int:
+        """The most that `run_layers` takes, besides `common_scratch_bytes`."""
+
+    @staticmethod
+    def host_bytes(layout: L, tokens: int) -> int:
+        """What a pass holds outside the back end, besides its logits."""
+        return 0
+
+    @abstractmethod
+    def run_layers(self, run: Pass) -> list[Tensor]:
+        """Returns the carried tensors that `logits` takes."""
+
+    @abstractmethod
+    def logits(self, *residual: Tensor) -> Tensor:
+        """May overwrite its inputs."""
+
+    def forward(self, segments: list[Segment], is_sweep: bool, pulse: Callable[[float], None]) -> Logits:
+        """Brings each segment into its state, then yields the logits that are wanted, in order.
+
+        Between tiles, `pulse` hears the share that is done. It may cancel segments, whose states are then of
+        no use.
+        """
+        run = Pass(self.backend, self.scratch, Batch.of(segments), is_sweep, pulse)
+        with self.scratch.scope(), suppress(AllCancelledError):
+            residual = self.run_layers(run)
+            for tile in run.batch.with_logits().cut(LOGIT_ROWS):
+                with self.scratch.scope():
+                    logits = self.backend.download(self.logits(*(run.gather(tile, x) for x in residual)))
+                for piece, start in zip(tile.pieces, tile.starts, strict=False):
+                    yield piece.segment, logits[start : start + piece.rows]
+
+    def embed(self, out: Tensor, run: Pass) -> None:
+        """Fills each row with as many copies of its token's or image's vector as it has room for."""
+        table = self.weights["token_embd"]
+        for tile in run.batch.tiles:
+            with self.scratch.scope():
+                ids = self.scratch.put(np.maximum(tile.tokens, 0).repeat(out.width // table.width))
+                self.backend.gather(tile.of(out).reshape(table.width), table, ids)
+        if self.images:
+            self.images.fill(out, run.batch, run.pulse)
+
+    def project(self, x: Tensor, weight: Tensor) -> Tensor:
+        out = self.scratch.take(x.rows, weight.rows)
+        self.backend.matmul(out, x, weight)
+        return out
+
+    def norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        """In place."""
+        self.backend.rms_norm(x, x, weight, self.layout.norm_epsilon)
+        return x
+
+    def constant(self, array: NDArray[np.float32]) -> Tensor:
+        """A small matrix that is derived at load."""
+        tensor = self.backend.allocate(array.nbytes).view(Type.F32, *array.shape)
+        self.backend.upload(tensor, array)
+        return tensor
+
+    def page_tables(self, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
+        """What `Pages` needs to find the entries of the tile's sequences."""
+        if tile.page_addresses is None:
+            counts = [-(-piece.stop // self.state_shape.page_tokens) for piece in tile.pieces]
+            tile.page_addresses = np.zeros((len(counts), max(counts)), np.int64)
+            for row, piece, count in zip(tile.page_addresses, tile.pieces, counts, strict=True):
+                row[:count] = self.pages.addresses(piece.segment.state.pages[:count])
+        put = self.scratch.put
+        return put(tile.page_addresses), put(tile.starts), put(tile.owners)
+
+    def oversee(self, kind: Chosen, layer: int, tile: Tile, chosen: Tensor) -> bool:
+        """Whether the choices may have been changed."""
+        if self.overseer:
+            used = self.overseer(kind, layer, tile.positions, self.backend.download(chosen))
+            self.backend.upload(chosen, used.astype(np.int32))
+        return self.overseer is not None
+
+
+def common_host_bytes(layout: Layout) -> int:
+    """One block of logits is downloaded while the one before may still be held."""
+    return 2 * LOGIT_ROWS * layout.vocabulary * 4
+
+
+def common_scratch_bytes(layout: Layout, shape: StateShape, tokens: int, sequences: int, context: int) -> int:
+    """Logits, and the tables that describe the rows."""
+    logits = LOGIT_ROWS * layout.vocabulary * 4
+    page_tables = 2 * (min(sequences, tokens) + tokens // TILE_ROWS + 1) * shape.pages(context) * 8
+    return logits + page_tables + tokens * 64 + 2**18

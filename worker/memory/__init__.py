@@ -1,0 +1,1 @@
+"""The memory plan and its watch, the expert cache, and pages of sequence state."""

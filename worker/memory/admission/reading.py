@@ -1,0 +1,30 @@
+"""The limits that an engine runs under, at one moment."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from haloq.monitoring import host
+from haloq.worker.devices.device import Gpu
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Bytes that are still available under each limit. None: there is no such limit."""
+
+    host_bytes: int
+    cgroup_bytes: int | None = None
+    gpu_bytes: int | None = None
+    on_gpu: bool = False
+    own_bytes: int = 0  # what the engine's process holds already, and the host and cgroup have counted
+
+
+def read_memory(gpu: Gpu | None = None, root: Path = host.ROOT) -> Reading:
+    cgroup = host.cgroup_memory(root)
+    gpu_limit = gpu.memory_limit_bytes if gpu else None
+    return Reading(
+        host_bytes=host.host_memory(root).available_bytes,
+        cgroup_bytes=cgroup.available_bytes if cgroup else None,
+        gpu_bytes=gpu_limit - gpu.memory_used_bytes if gpu and gpu_limit else None,
+        on_gpu=gpu is not None,
+        own_bytes=host.process_memory(root=root).resident_bytes,
+    )

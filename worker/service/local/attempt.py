@@ -1,0 +1,138 @@
+"""One attempt at a batch on this machine. It queues only the lines that have no answer yet."""
+
+import hashlib
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from haloq.api.sources.feeding import Feeder, Window
+from haloq.api.store.batches import Batches
+from haloq.api.store.connection import Connection
+from haloq.api.store.leases import live_workers
+from haloq.api.store.parts import PARTS_PREFIX
+from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.results import Failure, Result
+from haloq.api.wire.source import BadLine, Request, Source
+from haloq.api.wire.status import Counts, Worker
+from haloq.worker.engine.fingerprint import file_times, fingerprint
+from haloq.worker.service.local.journal import AttemptRecord, Journal
+from haloq.worker.service.settings import WorkerSettings
+
+POLL_SECONDS = 0.2  # each look takes a core from the engine for a moment
+_MOST_QUEUED_LINES = 8192
+_CHANGED = Failure(
+    "model_changed", "the model, the build or the back end changed during the run: run it again"
+)
+
+
+@dataclass
+class RunState:
+    total: int
+    tally: Counter[str] = field(default_factory=Counter)  # of all finished lines, the reused ones too
+    reused: int = 0
+    computed: int = 0  # lines that the worker finished in this attempt
+    examples: dict[str, str] = field(default_factory=dict)  # the first message of each error code
+    worker: Worker | None = None
+
+    @property
+    def counts(self) -> Counts:
+        return Counts.of_tally(self.tally)
+
+
+class Attempt:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        journal: Journal,
+        need_worker: Callable[[], None],
+        state: RunState,
+        write: Callable[[Result], None],
+        show: Callable[[RunState], None],
+    ) -> None:
+        self._settings, self._journal, self._need_worker = settings, journal, need_worker
+        self._state, self._write, self._show = state, write, show
+        self._batches = Batches(Connection(settings.redis_url))
+        self._record = self._begin()
+        # The embedded Redis announces changes to this set, which a batch leaves when it ends.
+        with self._batches.connection.commands() as redis:
+            self._endings = redis.pubsub()
+            self._endings.subscribe("__keyspace@0__:haloq:active")
+
+    def complete(self, source: Source) -> None:
+        engine, record = self._settings.engine, self._record
+        window = Window(self._wait, self._settings.held_bytes, _MOST_QUEUED_LINES)
+        feeder = Feeder(self._batches, record.batch_id, window, any_worker=True)
+        # All that decides an answer, other than the request. Threads, caches and batch sizes change no bit.
+        setup = repr((record.fingerprint, file_times(engine), engine.context, self._settings.names))
+        lines = 0
+        for item in source:
+            self._take(item, setup, feeder)
+            lines += 1
+        self._state.total = lines
+        self._journal.commit()
+        feeder.seal()
+        while self._state.computed < feeder.position:
+            self._wait()
+        self._write_what_is_ready()
+        self._journal.end()
+
+    def _begin(self) -> AttemptRecord:
+        if earlier := self._journal.unfinished_attempt():
+            self._collect(earlier)  # what it left in Redis
+            with self._batches.connection.commands() as redis:
+                for key in redis.scan_iter(count=1000):
+                    if not key.startswith(PARTS_PREFIX.encode()):
+                        redis.delete(key)
+            self._need_worker()  # it loads while the input is read
+        submitted_at = earlier.submitted_at if earlier else time.time()
+        batch_id = self._batches.create(submitted_at=submitted_at)
+        record = AttemptRecord(batch_id, submitted_at, fingerprint(self._settings.engine))
+        self._journal.begin(record)
+        return record
+
+    def _take(self, item: Request | BadLine, setup: str, feeder: Feeder) -> None:
+        if isinstance(item, BadLine):
+            self._journal.add_failed(result := Result.of_bad_line(item))
+            self._state.tally.update(result.tally())
+            return
+        key = hashlib.sha256((setup + item.digest).encode()).digest()
+        if known := self._journal.add_request(key, item, feeder.position):
+            self._state.tally.update(known.tally())
+            self._state.reused += 1
+        else:
+            self._need_worker()
+            feeder.add(item)
+
+    def _wait(self) -> None:
+        self._journal.commit()
+        with self._batches.connection.commands():
+            self._endings.get_message(timeout=POLL_SECONDS)
+        if tally := self._collect(self._record):
+            self._state.tally.update(tally)
+            self._state.computed += tally["succeeded"] + tally["failed"]
+        else:
+            self._need_worker()
+        if tally[f"error:{_CHANGED.code}"]:
+            raise HaloqError(_CHANGED.message)
+        self._write_what_is_ready()
+
+    def _collect(self, record: AttemptRecord) -> Counter[str]:
+        tally: Counter[str] = Counter()
+        while results := self._batches.peek_results(record.batch_id):
+            for position, result in results.items():
+                if result.body and result.body["system_fingerprint"] != record.fingerprint:
+                    results[position] = replace(result, body=None, failure=_CHANGED)
+                tally.update(results[position].tally())
+            self._journal.store(results)
+            self._batches.discard(record.batch_id, list(results))
+        return tally
+
+    def _write_what_is_ready(self) -> None:
+        for result in self._journal.next_in_order():
+            self._write(result)
+            if result.failure and result.error_message:
+                self._state.examples.setdefault(result.failure.code, result.error_message)
+        workers = live_workers(self._batches.connection)
+        self._state.worker = max(workers, key=lambda worker: worker.started_at, default=None)
+        self._show(self._state)

@@ -1,0 +1,1 @@
+"""Commands that measure, check and diagnose, and synthetic models."""

@@ -1,0 +1,1 @@
+"""Models with random weights, at any size, for tests and benchmarks."""
