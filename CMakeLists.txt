@@ -28,4 +28,4 @@ include_directories(native)
 
 add_subdirectory(native)
 add_subdirectory(native/io)
-add_subdirectory(native/hip)
+add_subdirectory(native/gpu)

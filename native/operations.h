@@ -5,7 +5,7 @@
 // Free of library headers, so GPU kernels can include it.
 #pragma once
 
-#include "types.h"
+#include "formats/types.h"
 
 namespace haloq {
 
@@ -290,7 +290,7 @@ struct EngramGate {
 };
 
 // Each operation has one name everywhere: its Python method, its rules in checks.cpp, and its kernel in
-// cpu/kernels and hip/kernels. Where the GPU needs several kernels, their names begin with it.
+// cpu/kernels and gpu/kernels. Where the GPU needs several kernels, their names begin with it.
 #define HALOQ_OPERATIONS(X)            \
   X(Copy, copy)                        \
   X(Zero, zero)                        \

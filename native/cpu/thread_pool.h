@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "types.h"
+#include "formats/types.h"
 
 namespace haloq::cpu {
 

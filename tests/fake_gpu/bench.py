@@ -79,12 +79,12 @@ def library(engine):
     headers = [
         *HERE.glob("runtime/*.h"),
         *HERE.glob(f"{folder}/*.h"),
-        NATIVE / "types.h",
-        NATIVE / "hip/runtime.h",
+        NATIVE / "formats/types.h",
+        NATIVE / "gpu/runtime.h",
     ]
     if folder == "shim":
-        sources += NATIVE.glob("hip/kernels/*.hip")
-        headers += [*NATIVE.glob("hip/kernels/*.h"), NATIVE / "hip/kernels.h", NATIVE / "operations.h"]
+        sources += NATIVE.glob("gpu/kernels/*.hip")
+        headers += [*NATIVE.glob("gpu/kernels/*.h"), NATIVE / "gpu/kernels.h", NATIVE / "operations.h"]
     options = (*_COMMON, *options)
 
     def compile_one(source):

@@ -1,6 +1,6 @@
 // The two patterns that clang has miscompiled, by moving an instruction that reads other lanes into a branch
 // that only some lanes take. They borrow the names of real kernels, so that the back end can launch them.
-#include "../../native/hip/kernels/halves.h"
+#include "../../native/gpu/kernels/halves.h"
 
 namespace haloq::hip {
 

@@ -1,9 +1,9 @@
-// Compiles only if native/hip/runtime.h agrees with AMD's header, taking pointers alike and enums as int.
+// Compiles only if native/gpu/runtime.h agrees with AMD's header, taking pointers alike and enums as int.
 #include <hip/hip_runtime_api.h>
 
 #include <type_traits>
 
-#include "hip/runtime.h"
+#include "gpu/runtime.h"
 
 template <class T>
 struct Plain {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/panels.h"
-#include "iq2_grid.h"
+#include "formats/iq2_grid.h"
 
 namespace haloq::cpu::HALOQ_ISA {
 

@@ -1,4 +1,4 @@
-// One function for each operation. Its file has the same name as in hip/kernels.
+// One function for each operation. Its file has the same name as in gpu/kernels.
 #pragma once
 
 #include "cpu/context.h"

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "types.h"
+#include "formats/types.h"
 
 #ifdef __AVX2__
 // GCC 12's intrinsics warn about their own placeholder values.

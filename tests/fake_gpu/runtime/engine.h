@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "types.h"
+#include "formats/types.h"
 
 namespace fake_gpu {
 

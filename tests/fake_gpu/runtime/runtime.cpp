@@ -1,6 +1,6 @@
 // A stand-in for libamdhip64. Queued work runs as late as it may: only when an event is asked about twice,
 // and then only up to that event. Nothing else waits, not even a release of memory.
-#include "hip/runtime.h"
+#include "gpu/runtime.h"
 
 #include <elf.h>
 

@@ -1,9 +1,9 @@
-// Stands in for native/hip/target/machine.h, so that the kernels' source compiles for a CPU.
+// Stands in for native/gpu/targets/machine.h, so that the kernels' source compiles for a CPU.
 #pragma once
 
 #include <cstdlib>
 
-#include "hip/kernels/vectors.h"
+#include "gpu/kernels/vectors.h"
 #include "runtime/arithmetic.h"
 #include "shim/workgroup.h"
 

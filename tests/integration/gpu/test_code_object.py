@@ -15,7 +15,7 @@ from haloq.native import row_bytes
 from haloq.worker.devices.opening import code_object_path
 
 # A part of the build, which is not installed.
-compile_kernels = runpy.run_path(bench.NATIVE / "hip" / "compile_kernels.py")["compile_kernels"]
+compile_kernels = runpy.run_path(bench.NATIVE / "gpu" / "compile_kernels.py")["compile_kernels"]
 
 _HAZARD = """
 import sys, pathlib, numpy as np
@@ -47,7 +47,7 @@ def test_no_kernel_spills_or_needs_more_than_its_arguments():
 
 
 def test_the_shipped_code_is_what_the_sources_give_with_the_work_around(tmp_path):
-    compile_kernels(sorted(bench.NATIVE.glob("hip/kernels/*.hip")), tmp_path / "again")
+    compile_kernels(sorted(bench.NATIVE.glob("gpu/kernels/*.hip")), tmp_path / "again")
     assert (tmp_path / "again").read_bytes() == code_object_path().read_bytes()
 
 

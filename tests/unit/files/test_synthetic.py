@@ -99,7 +99,7 @@ def test_impossible_sizes_are_refused_and_leave_no_file(tmp_path, changes, messa
 
 
 def test_the_command_writes_a_model(tmp_path):
-    command = [sys.executable, "-m", "haloq.worker.tools.synthetic", "deepseek41", tmp_path / "a.gguf"]
+    command = [sys.executable, "-m", "haloq.worker.models.files.synthetic", "deepseek41", tmp_path / "a.gguf"]
     options = ["--dialect", "llama.cpp", "--set", "expert_count=8", "--tensor-type", "*_exps=Q6_K"]
     subprocess.run(command + options, check=True)
     layout = layout_of(tmp_path / "a.gguf")

@@ -1,4 +1,4 @@
-#include "hip/runtime.h"
+#include "gpu/runtime.h"
 
 #include <dlfcn.h>
 

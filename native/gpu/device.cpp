@@ -1,4 +1,4 @@
-#include "hip/device.h"
+#include "gpu/device.h"
 
 #include <sys/mman.h>
 

@@ -1,7 +1,7 @@
 // Single values of any format, as F32.
 #pragma once
 
-#include "../../iq2_grid.h"
+#include "../../formats/iq2_grid.h"
 #include "common.h"
 
 namespace haloq::hip {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "backend.h"
-#include "hip/kernels.h"
-#include "hip/runtime.h"
+#include "gpu/kernels.h"
+#include "gpu/runtime.h"
 
 namespace haloq::hip {
 

@@ -1,7 +1,7 @@
 // The 256 runs of eight magnitudes that the IQ2_XXS format defines.
 #pragma once
 
-#include "types.h"
+#include "formats/types.h"
 
 namespace haloq {
 

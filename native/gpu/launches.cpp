@@ -1,4 +1,4 @@
-#include "hip/launches.h"
+#include "gpu/launches.h"
 
 #include <utility>
 

@@ -3,7 +3,7 @@
 #include <span>
 #include <utility>
 
-#include "hip/launches.h"
+#include "gpu/launches.h"
 
 namespace haloq::hip {
 namespace {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "hip/device.h"
+#include "gpu/device.h"
 
 namespace haloq::hip {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "hip/device.h"
+#include "gpu/device.h"
 
 namespace haloq::hip {
 

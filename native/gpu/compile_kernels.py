@@ -11,9 +11,9 @@ _VERSION = "-mcode-object-version=5"
 _HIP = (
     *("-x", "hip", "--offload-arch=gfx1151", "--offload-device-only", "--no-gpu-bundle-output"),
     *("-nogpuinc", "-nogpulib", "-nostdinc", _VERSION, "-std=c++20", "-O3", "-Wall", "-Werror"),
-    *("-ffp-contract=off", "-fno-strict-aliasing", "-fuse-cuid=none", f"-I{_HERE / 'target'}"),
+    *("-ffp-contract=off", "-fno-strict-aliasing", "-fuse-cuid=none", f"-I{_HERE / 'targets'}"),
 )
-# Clang 22 miscompiles kernels that have neither this nor `pin` (see target/machine.h).
+# Clang 22 miscompiles kernels that have neither this nor `pin` (see targets/machine.h).
 _WORK_AROUND = ("-mllvm", "-disable-machine-sink")
 
 

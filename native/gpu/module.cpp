@@ -1,8 +1,8 @@
 // haloq.native._hip: the back end for gfx1151.
 #include <pybind11/pybind11.h>
 
-#include "hip/launches.h"
-#include "hip/staging_ring.h"
+#include "gpu/launches.h"
+#include "gpu/staging_ring.h"
 
 namespace haloq::hip {
 namespace {
