@@ -1,7 +1,7 @@
 // The 256 runs of eight magnitudes that the IQ2_XXS format defines.
 #pragma once
 
-#include "formats/types.h"
+#include "types.h"
 
 namespace haloq {
 

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import yaml
 
+from support.shared import skip_unless_ci
+
 
 def llvm_tool(name):
     """Other versions print other opcodes and syntax."""
     if found := shutil.which(f"{name}-22"):
         return found
-    raise FileNotFoundError(f"{name}-22 is not on PATH: install llvm-22")
+    return skip_unless_ci(f"{name}-22 is not on PATH: install llvm-22")
 
 
 def _output(tool, *arguments):

@@ -1,8 +1,10 @@
 import json
 import re
 import subprocess
+import sys
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,7 +167,14 @@ def test_any_plan_fits_and_keeps_what_was_asked_for(name):
 
 
 def test_the_command_plans_from_a_header_for_another_machine():
-    command = ["haloq", "plan", "--model", real_header("deepseek41"), "--memory", "121GiB"]
+    command = [
+        Path(sys.executable).with_name("haloq"),
+        "plan",
+        "--model",
+        real_header("deepseek41"),
+        "--memory",
+        "121GiB",
+    ]
     planned = json.loads(subprocess.check_output([*command, "--json"]))
     assert planned["expert_slots"] >= 9372
     assert (planned["resident"], planned["headroom_bytes"], planned["limited_by"]) == (False, 8 * GIB, "host")
