@@ -8,7 +8,7 @@
 
 #define CALL(name, ...) check(hip_.name(__VA_ARGS__), #name)
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 using namespace std::chrono_literals;
@@ -212,4 +212,4 @@ double Device::stop_timer() {
   return milliseconds / 1e3;
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

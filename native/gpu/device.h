@@ -13,7 +13,7 @@
 #include "gpu/kernels.h"
 #include "gpu/runtime.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 struct Grid {
   i64 x;
@@ -84,4 +84,4 @@ class Device : public std::enable_shared_from_this<Device> {
   i64 queued_since_fence_ = 0;
 };
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

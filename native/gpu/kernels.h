@@ -4,7 +4,7 @@
 
 #include "../operations.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 constexpr i32 kChunk = 1024;
 
@@ -135,4 +135,4 @@ DECLARE(route, Route, 256)
 #undef DECLARE
 }  // namespace kernel
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

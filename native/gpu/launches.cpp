@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 Grid by_chunks(const View& x) { return {x.rows, tiles(x.width, kChunk)}; }
@@ -154,4 +154,4 @@ void select(const Select& op, const Context& context) {
 
 void launch(const Operation& operation, const Context& context) { HALOQ_OPERATIONS(HALOQ_CALL) }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

@@ -6,7 +6,7 @@
 
 #include "gpu/device.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 // Launches run in order, so each operation may use the whole workspace.
 struct Context {
@@ -48,4 +48,4 @@ i64 share_workspace(const Context& context, i64 most_rows, Views&... views) {
 
 constexpr View columns_of(Type type, i64 width) { return View{nullptr, 0, width, 0, type}; }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

@@ -4,7 +4,7 @@
 #include "gpu/launches.h"
 #include "gpu/staging_ring.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 constexpr i64 kWorkspaceBytes = 128 << 20;
@@ -33,7 +33,7 @@ class HipBackend final : public Backend {
     ring_.download(static_cast<u8*>(to), from, bytes);
   }
 
-  void launch(const Operation& operation) override { hip::launch(operation, context_); }
+  void launch(const Operation& operation) override { gpu::launch(operation, context_); }
 
   i64 fence() override { return device_->fence(); }
   bool reached(i64 fence) override { return device_->reached(fence); }
@@ -51,11 +51,11 @@ class HipBackend final : public Backend {
 };
 
 }  // namespace
-}  // namespace haloq::hip
+}  // namespace haloq::gpu
 
 PYBIND11_MODULE(_hip, module) {
   namespace py = pybind11;
-  using namespace haloq::hip;
+  using namespace haloq::gpu;
   using namespace py::literals;
   py::module_::import("haloq.native._core");
   module.attr("error_type") = py::handle(PyExc_RuntimeError);

@@ -5,7 +5,7 @@
 
 #include "gpu/launches.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 // With these, a launch of the real model's takes some tens of milliseconds at most, and staged rows stay in
@@ -159,4 +159,4 @@ void experts(const Experts& op, const Context& context) {
   }
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 Runtime::Runtime(const std::string& library) {
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
@@ -16,4 +16,4 @@ Runtime::Runtime(const std::string& library) {
   BIND(hipGetErrorString, int)
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

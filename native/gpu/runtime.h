@@ -34,7 +34,7 @@
   X(hipHostGetDevicePointer, void** device, void* host, unsigned flags)                             \
   X(hipMemcpyAsync, void* to, const void* from, std::size_t bytes, int kind, void* stream)
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 constexpr int kErrorOutOfMemory = 2;
 constexpr int kErrorNotReady = 600;
@@ -60,4 +60,4 @@ struct Runtime {
   const char* (*hipGetErrorString)(int error);
 };
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

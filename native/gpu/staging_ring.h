@@ -7,7 +7,7 @@
 
 #include "gpu/device.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 class StagingRing {
  public:
@@ -54,4 +54,4 @@ class StagingRing {
   i64 used_ = 0;
 };
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

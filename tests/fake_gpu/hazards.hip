@@ -2,7 +2,7 @@
 // that only some lanes take. They borrow the names of real kernels, so that the back end can launch them.
 #include "../../native/gpu/kernels/halves.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 // Each wave's first value becomes the sum of the wave's values.
 KERNEL(gelu) {
@@ -21,4 +21,4 @@ KERNEL(scale) {
   }
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

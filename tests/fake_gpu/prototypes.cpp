@@ -20,7 +20,7 @@ constexpr bool agrees(Result (*)(Parameters...)) {
   return std::is_same_v<Ours, typename Plain<Result>::type (*)(typename Plain<Parameters>::type...)>;
 }
 
-using namespace haloq::hip;
+using namespace haloq::gpu;
 
 #define CHECK(name, ...) static_assert(agrees<decltype(Runtime::name)>(&::name), #name);
 HALOQ_HIP_CALLS(CHECK)

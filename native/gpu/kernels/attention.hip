@@ -2,7 +2,7 @@
 // [head][column][entry], so that both load straight into WMMA operands.
 #include "softmax.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 constexpr u32 kTile = kKeyTile;
@@ -86,4 +86,4 @@ KERNEL(attention_exact) {
   mean.write(op.out.row(grid_x()) + grid_y() * head_width);
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

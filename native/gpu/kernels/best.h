@@ -3,7 +3,7 @@
 
 #include "common.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 // A rank orders as its score does. Zero is kept for what may not be chosen.
 DEVICE u32 rank_of(float score) {
@@ -87,4 +87,4 @@ DEVICE void write_best(i32* out, u32 top, u32 count, Rank rank, Name name) {
   for (u32 i = all_better + min(all_tied, threshold.ties) + thread(); i < top; i += 256) out[i] = -1;
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

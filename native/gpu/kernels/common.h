@@ -3,7 +3,7 @@
 
 #include <machine.h>
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -117,4 +117,4 @@ DEVICE const u8* entry_of(const Pages& pages, i32 sequence, u32 entry) {
          entry % in_page * u32(row_bytes(pages.type, pages.width));
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

@@ -4,7 +4,7 @@
 
 #include "values.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 constexpr float kLargestHalf = 65504;
 
@@ -80,4 +80,4 @@ DEVICE Halves entry_halves(Type type, const u8* row, u32 width, u32 chunk) {
   }
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

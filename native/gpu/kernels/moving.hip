@@ -1,7 +1,7 @@
 // Copying, and converting between formats.
 #include "values.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 // Visits this thread's share of the workgroup's chunk, in whole pieces of 16 bytes and then single bytes.
@@ -117,4 +117,4 @@ KERNEL(pack) {
   }
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

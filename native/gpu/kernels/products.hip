@@ -2,7 +2,7 @@
 // Each output is one chain of WMMAs along its row, whatever the tile: so its bits ignore the batch.
 #include "runs.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 template <Type type, ProductShape shape>
@@ -141,4 +141,4 @@ DEVICE void product(const Product& op) {
   KERNEL(matmul_narrow_##type) { product<Type::type, kNarrow>(op); }
 HALOQ_WEIGHT_TYPES(DEFINE_PRODUCTS)
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

@@ -1,7 +1,7 @@
 // The router.
 #include "best.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 // ln(1 + e^x). The quotient makes up for the rounding of 1 + small.
@@ -38,4 +38,4 @@ KERNEL(route) {
   }
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

@@ -1,7 +1,7 @@
 // Operations on each row by itself.
 #include "common.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 KERNEL(scale) {
   float* x = op.x.row(grid_x());
@@ -110,4 +110,4 @@ KERNEL(pool) {
   });
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

@@ -3,7 +3,7 @@
 
 #include "halves.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 // What a format keeps in shared memory.
 struct NoTables {
@@ -176,4 +176,4 @@ struct Run<Type::IQ2_XXS> {
   }
 };
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

@@ -2,7 +2,7 @@
 #include "best.h"
 #include "halves.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 // The positions of one row.
@@ -138,4 +138,4 @@ KERNEL(select_best) {
   write_best(select.blocks.row<i32>(row), select.blocks.width, blocks, rank, [](u32 block) { return block; });
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

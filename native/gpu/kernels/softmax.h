@@ -3,7 +3,7 @@
 
 #include "halves.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 // Sixteen queries in a wave, sixteen entries at a time. Lanes l and l + 16 serve query l. A tile of which a
 // query sees nothing leaves its bits alone, so it does not matter which other queries share the wave.
@@ -89,4 +89,4 @@ class ExactMean {
   float largest_, total_ = 1;
 };
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

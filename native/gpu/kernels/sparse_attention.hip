@@ -1,7 +1,7 @@
 // Attention over a row's window and its global entries, each of which is key and value for all heads.
 #include "softmax.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 // The two lists of one row: its window, then its global entries.
@@ -123,4 +123,4 @@ KERNEL(sparse_attention_exact) {
   mean.write(op.out.row(grid_x()) + grid_y() * width);
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

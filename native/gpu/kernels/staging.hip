@@ -1,7 +1,7 @@
 // The inputs of products, and the exact product.
 #include "values.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 template <class Value>
@@ -76,4 +76,4 @@ KERNEL(matmul_exact) {
   }
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

@@ -1,7 +1,7 @@
 // Hyper-connections and Engram's gate.
 #include "common.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 namespace {
 
 // Lane 4 * source + target holds one element of a mixing matrix.
@@ -132,4 +132,4 @@ KERNEL(engram_gate) {
   for (u32 i = thread(); i < width; i += 256) stream[i] += gate * value[i];
 }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

@@ -4,7 +4,7 @@
 #include "../../formats/iq2_grid.h"
 #include "common.h"
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 DEVICE float from_e8m0(u32 code) { return float_of(code ? code << 23 : 1u << 22); }
 DEVICE float from_e4m3(u32 code) { return from_half((code & 127) << 7 | (code & 128) << 8) * 256; }
@@ -90,4 +90,4 @@ DEVICE float entry_at(Type type, const u8* row, u32 width, u32 i) {
 
 #undef HALOQ_READ
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

@@ -11,7 +11,7 @@
       __attribute__((global, amdgpu_flat_work_group_size(kernel::name.threads, kernel::name.threads))) void \
       name(const decltype(kernel::name)::Arguments op)
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 using f16x2 = _Float16 __attribute__((vector_size(4)));
 using f16x16 = _Float16 __attribute__((vector_size(32)));
@@ -81,4 +81,4 @@ DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu

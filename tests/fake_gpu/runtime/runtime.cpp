@@ -17,7 +17,7 @@
 namespace fake_gpu {
 namespace {
 
-using namespace haloq::hip;
+using namespace haloq::gpu;
 
 constexpr int kInvalidValue = 1, kNoDevice = 100, kInvalidDevice = 101, kInvalidImage = 200, kNotFound = 500,
               kLaunchFailure = 719;

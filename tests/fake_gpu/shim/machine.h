@@ -18,7 +18,7 @@
 namespace fake_gpu {
 
 template <class Arguments>
-bool add_kernel(const haloq::hip::Kernel<Arguments>& kernel, void (*body)(const Arguments&)) {
+bool add_kernel(const haloq::gpu::Kernel<Arguments>& kernel, void (*body)(const Arguments&)) {
   kernels()[kernel.name] = [kernel, body](const Launch& launch) {
     if (launch.arguments.size() != sizeof(Arguments) || launch.threads != u32(kernel.threads)) {
       fault(std::string("a launch does not fit ") + kernel.name);
@@ -34,7 +34,7 @@ bool add_kernel(const haloq::hip::Kernel<Arguments>& kernel, void (*body)(const 
 
 }  // namespace fake_gpu
 
-namespace haloq::hip {
+namespace haloq::gpu {
 
 inline u32 thread() { return fake_gpu::place.thread; }
 inline i32 same_in_wave(i32 value) { return value; }
@@ -97,4 +97,4 @@ inline u32 fma_halves(u32 a, u32 b, u32 c) {
 
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
 
-}  // namespace haloq::hip
+}  // namespace haloq::gpu
