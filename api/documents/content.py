@@ -1,7 +1,8 @@
 """What a reader gives, and how much of it one file may hold."""
 
 import io
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from haloq.api.wire.errors import RequestError
@@ -36,7 +37,36 @@ class Note:
     text: str
 
 
-Piece = str | Image | Note
+@dataclass(frozen=True)
+class Place:
+    """A page, slide or sheet. From a reader, it says that what follows stands there."""
+
+    unit: str = "page"
+    number: int | None = None  # from 1. None in a format that has no pages
+    attachment: str = ""  # its name, within a mail
+
+    def __str__(self) -> str:
+        numbered = f"{self.unit} {self.number}" if self.number else ""
+        return ", ".join(filter(None, [self.attachment, numbered]))
+
+
+Piece = str | Image | Note | Place
+
+
+@dataclass
+class Document:
+    parts: list[str | Image] = field(default_factory=list)  # what the model gets, in order
+    notes: list[str] = field(default_factory=list)
+    places: list[tuple[int, Place]] = field(default_factory=list)  # each with its first offset in `text`
+
+    @property
+    def text(self) -> str:
+        """The text parts with nothing between them, so leaving out an image moves no offset."""
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    def place_at(self, offset: int) -> Place:
+        index = bisect_right(self.places, offset, key=lambda entry: entry[0])
+        return self.places[index - 1][1] if index else Place()
 
 
 def unreadable(reason: str) -> RequestError:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pypdfium2
 from pypdfium2 import raw
 
-from haloq.api.documents.content import PAGE_PIXELS, Image, Piece, encrypted, unreadable
+from haloq.api.documents.content import PAGE_PIXELS, Image, Piece, Place, encrypted, unreadable
 
 # A scan may carry a stamp or a page number as text. With more text than this, it has been through OCR.
 _STAMP_CHARACTERS = 100
@@ -27,6 +27,7 @@ def read_pdf(path: Path) -> Iterator[Piece]:
             document.init_forms()
             for index in range(len(document)):
                 with closing(document[index]) as page:
+                    yield Place("page", index + 1)
                     yield _read_page(page, index + 1)
 
 

@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,9 +17,11 @@ import psutil
 from haloq.api.documents.content import (
     MAX_PAGES_BYTES,
     MAX_TEXT_CHARACTERS,
+    Document,
     Image,
     Note,
     Piece,
+    Place,
     too_large,
     unreadable,
 )
@@ -31,12 +32,6 @@ MAX_MEMORY_BYTES = 2**30
 MAX_PAGE_CPU_SECONDS = 30.0
 _WATCH_SECONDS = 0.02
 _READY, _DONE, _GONE = range(3)
-
-
-@dataclass
-class Document:
-    parts: list[str | Image] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
 
 class DocumentReader:
@@ -66,12 +61,14 @@ def _gather(pieces: Iterator[Piece]) -> Document:
     for piece in pieces:
         if isinstance(piece, Note):
             document.notes.append(piece.text)
+        elif isinstance(piece, Place):
+            document.places.append((characters + 2 * bool(texts), piece))
         elif isinstance(piece, Image):
             document.parts += ["\n\n".join(texts), piece] if texts else [piece]
             texts, image_bytes = [], image_bytes + len(piece.data)
         elif text := tidy(piece):
+            characters += len(text) + 2 * bool(texts)
             texts.append(text)
-            characters += len(piece)
         if characters > MAX_TEXT_CHARACTERS:
             raise too_large(f"the file has more than {MAX_TEXT_CHARACTERS:,} characters: split it")
         if image_bytes > MAX_PAGES_BYTES:
