@@ -18,6 +18,7 @@ class EngineSettings:
     gpu: int = 0
     context: int | None = None
     max_sequences: int | None = None
+    live_sequences: int = 0  # seats beyond those, and memory, that are kept for live calls
     expert_cache_bytes: int | None = None
     threads: int | None = None
     exact: bool = False

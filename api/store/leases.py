@@ -61,15 +61,19 @@ class Leases:
 
     def claim(self, context: int, requests: int, tokens: int, size_bytes: int = 2**30) -> list[LeasedRequest]:
         """Requests of one batch, up to about the room given, which must not be zero."""
+        return self._claim(context=context, requests=requests, tokens=tokens, bytes=size_bytes)
+
+    def claim_live(self, context: int, requests: int = 16) -> list[LeasedRequest]:
+        """Requests of the live call that has waited longest. A worker takes them even if it has no room."""
+        return self._claim(context=context, requests=requests, tokens=2**30, bytes=2**24, only_live=True)
+
+    def _claim(self, **room: Any) -> list[LeasedRequest]:
         reply = self._connection.run(
             "claim",
             worker=self._worker_id,
-            context=context,
-            requests=requests,
-            tokens=tokens,
-            bytes=size_bytes,
             group_requests=GROUP_REQUESTS,
             lease_seconds=self._seconds,
+            **room,
             **self._serves,
         )
         if reply is None:

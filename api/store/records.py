@@ -33,17 +33,18 @@ class PackedRequest:
     payloads: Mapping[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, request: Request) -> "PackedRequest":
+    def of(cls, request: Request, share_payloads: bool = True) -> "PackedRequest":
         """A long string, such as a document or an image's data URL, becomes a payload."""
         payloads: dict[str, bytes] = {}
         references: list[tuple[_Path, str]] = []
+        body = _without_payloads(request.body, [], payloads, references) if share_payloads else request.body
         fields = {
             "custom_id": request.custom_id,
             "line": request.line,
             "label": request.label,
             "seed": request.seed,
             "url": request.url,
-            "body": _without_payloads(request.body, [], payloads, references),
+            "body": body,
             # Beside the body and not in it, so that nothing a user writes can be taken for one.
             "references": references,
         }

@@ -30,7 +30,7 @@ for _, name in ipairs(args.queues) do
   local candidate, turn = first_in_line(name)
   if candidate and (not id or turn < best_turn) then id, queue, best_turn = candidate, name, turn end
 end
-if not id then return false end
+if not id or (args.only_live and not call('ZSCORE', LIVE, id)) then return false end
 if args.requests == 0 then return true end
 
 local number = call('INCR', 'haloq:fence')

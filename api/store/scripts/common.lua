@@ -9,8 +9,9 @@ local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
 local BATCHES, LEASES, DEADLINES = 'haloq:batches', 'haloq:leases', 'haloq:deadlines'
-local LINE_PARTS = { 'requests', 'routes', 'results', 'payloads', 'payload_uses' }
+local LINE_PARTS = { 'requests', 'routes', 'results', 'payloads', 'payload_uses', 'deltas' }
 local TURNS_PER_PRIORITY = 1e12
+local LIVE, LIVE_PRIORITY = 'haloq:live', 200
 
 local function batch_key(id, part)
   return 'haloq:batch:' .. id .. (part and ':' .. part or '')
@@ -107,6 +108,11 @@ local function hand_back(lease, request, route)
   offer(batch_of(lease), route.queue)
 end
 
+-- That a live call has come or gone. Workers also look by themselves, so Redis may forbid it.
+local function tell_workers()
+  redis.pcall('PUBLISH', LIVE, '')
+end
+
 -- Results stay. Unfinished requests stay too, in no queue, for a retry.
 local function stop(id, status)
   call('ZREM', DEADLINES, id)
@@ -121,6 +127,10 @@ local function stop(id, status)
   end
   call('HSET', batch_key(id), 'status', status, 'finished_at', now)
   call('SREM', 'haloq:active', id)
+  if call('ZREM', LIVE, id) == 1 then
+    call('XADD', batch_key(id, 'deltas'), '*', 'end', status)
+    if status ~= 'completed' then tell_workers() end
+  end
   expire_later(id)
 end
 

@@ -1,0 +1,113 @@
+"""Live calls: small batches ahead of all others, for which someone waits, and their streamed deltas."""
+
+import json
+import secrets
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from haloq.api.store.connection import Connection
+from haloq.api.store.records import PackedRequest, unpack_result
+from haloq.api.store.routes import Router
+from haloq.api.wire.deltas import Delta
+from haloq.api.wire.errors import HaloqError, StoreError
+from haloq.api.wire.results import Result
+from haloq.api.wire.source import Request
+
+_PREFIX = "live_"
+_CHANNEL = "haloq:live"
+_ABANDONED_SECONDS = 30  # a call whose server has died ends after so long
+_ALWAYS_ROOM_BYTES = 2**18  # so that a Redis full of batches still takes a question
+_LISTEN_SECONDS = 10.0
+
+
+class TooManyCallsError(HaloqError):
+    """The same call may work in a moment."""
+
+
+def is_live(name: str) -> bool:
+    """Takes a batch's id, a lease or a ticket."""
+    return name.startswith(_PREFIX)
+
+
+class LiveCall:
+    """The server's side of one call. `close` may come from any thread."""
+
+    def __init__(self, connection: Connection, requests: Sequence[Request]) -> None:
+        self.token = secrets.token_hex(12)
+        self.has_ended = False
+        self._id = _PREFIX + self.token
+        self._connection, self._requests = connection, requests
+        self._read_up_to = b"0"
+
+    def open(self, most_calls: int) -> None:
+        router = Router()
+        routes = [router.route(request, position) for position, request in enumerate(self._requests)]
+        records = [PackedRequest.of(request, share_payloads=False).record for request in self._requests]
+        if (size_bytes := sum(map(len, records))) > _ALWAYS_ROOM_BYTES:
+            self._connection.require_room(size_bytes)
+        limits = {"most_calls": most_calls, "seconds": _ABANDONED_SECONDS}
+        if not self._connection.run("open_live", records, batch=self._id, routes=routes, **limits):
+            raise TooManyCallsError(
+                f"there are {most_calls} live calls already: call again later, send a batch, "
+                "or raise --max-live-calls"
+            )
+
+    def deltas(self, wait_seconds: float) -> list[tuple[int, Delta]]:
+        """The new ones, each with its request's position. Returns as soon as there is one, or the end."""
+        with self._connection.commands() as redis:
+            streams = redis.xread({self._key("deltas"): self._read_up_to}, block=int(wait_seconds * 1000))
+        found = []
+        for entry_id, fields in streams[0][1] if streams else []:
+            self._read_up_to = entry_id
+            for name, value in fields.items():
+                if name == b"end":
+                    self.has_ended = True
+                else:
+                    found += [(int(name), Delta(*delta)) for delta in json.loads(value)]
+        return found
+
+    def renew(self) -> None:
+        status = self._connection.run("renew_live", batch=self._id, seconds=_ABANDONED_SECONDS)
+        self.has_ended |= status != b"in_progress"
+
+    def results(self) -> list[Result]:
+        with self._connection.commands() as redis:
+            stored = redis.hmget(self._key("results"), list(range(len(self._requests))))
+        if not all(stored):
+            raise StoreError(f"Redis at {self._connection.address} has lost the call: call again")
+        return [unpack_result(record) for record in stored]
+
+    def close(self) -> None:
+        """Cancels it if it still runs, and frees all that it holds."""
+        with suppress(StoreError):  # it then ends by itself
+            self._connection.run("stop", batch=self._id, status="cancelled", delete=True)
+
+    def _key(self, part: str) -> str:
+        return f"haloq:batch:{self._id}:{part}"
+
+
+def publish_deltas(connection: Connection, deltas: Sequence[tuple[str, Sequence[Delta]]]) -> None:
+    """Takes them by ticket. Losing some only delays their text until the result."""
+    if deltas:
+        lines = [dict(zip(("lease", "request"), ticket.rsplit("/", 1), strict=True)) for ticket, _ in deltas]
+        connection.run("deltas", [json.dumps(each).encode() for _, each in deltas], lines=lines)
+
+
+def watch_live_calls(redis_url: str, on_change: Callable[[], None]) -> None:
+    """From a thread of its own, tells at once of each call that comes or is cancelled."""
+    threading.Thread(target=_watch, args=[Connection(redis_url), on_change], daemon=True).start()
+
+
+def _watch(connection: Connection, on_change: Callable[[], None]) -> None:
+    while True:
+        with suppress(HaloqError), connection.commands() as redis, redis.pubsub() as listener:
+            listener.subscribe(_CHANNEL)
+            while True:
+                # The confirmation counts too, since a call may have come just before it.
+                if (message := listener.get_message(timeout=_LISTEN_SECONDS)) is None:
+                    listener.ping()
+                elif message["type"] != "pong":
+                    on_change()
+        time.sleep(1)
