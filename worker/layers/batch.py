@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,9 @@ from haloq.worker.layers.image import Image
 from haloq.worker.memory.pages import State
 
 TILE_ROWS = 512
+
+# What a layer needs to know of a tile's rows. Equal functions are taken to give equal values.
+Input = Callable[["Tile"], NDArray[Any]]
 
 
 @dataclass(eq=False)
@@ -52,6 +56,7 @@ class Tile:
         self.pieces = pieces
         self.lengths = np.array([piece.rows for piece in pieces], np.int32)
         self.rows = int(self.lengths.sum())
+        self.inputs: dict[Input, NDArray[Any]] = {}
         self.page_addresses: NDArray[np.int64] | None = None  # the model keeps them here for all its layers
 
     @cached_property

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from haloq.native import Backend, Tensor, Type
 from haloq.worker.files.layouts import Layout
-from haloq.worker.layers.batch import TILE_ROWS, Batch, Segment, Tile
+from haloq.worker.layers.batch import TILE_ROWS, Batch, Input, Segment, Tile
 from haloq.worker.layers.passes import AllCancelledError, Pass
 from haloq.worker.layers.scratch import Scratch
 from haloq.worker.layers.vision.inputs import ImageInputs
@@ -46,6 +46,9 @@ class Model(ABC, Generic[L]):
 
     # How far before `first_needed` a state may lack what a shorter prefix needs. 0 if it never does.
     pruning_reach = 0
+    # Whether a decode step may be recorded once and replayed: its values reach the back end only through
+    # `input`, and its operations depend only on the number of rows.
+    replayable = False
 
     def __init__(self, layout: L, resources: Resources) -> None:
         self.layout = layout
@@ -122,6 +125,12 @@ class Model(ABC, Generic[L]):
         tensor = self.backend.allocate(array.nbytes).view(Type.F32, *array.shape)
         self.backend.upload(tensor, array)
         return tensor
+
+    def input(self, tile: Tile, function: Input) -> Tensor:
+        """`function(tile)` on the back end, until the current scope ends. It is computed once for a tile."""
+        if function not in tile.inputs:
+            tile.inputs[function] = function(tile)
+        return self.scratch.put(tile.inputs[function])
 
     def page_tables(self, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
         """What `Pages` needs to find the entries of the tile's sequences."""

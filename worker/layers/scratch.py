@@ -9,6 +9,7 @@ from haloq.native import Backend, Tensor, Type
 
 _ALIGNMENT = 256
 _TYPES: dict[np.dtype[Any], Type] = {
+    np.dtype(np.uint8): Type.U8,
     np.dtype(np.float32): Type.F32,
     np.dtype(np.int32): Type.I32,
     np.dtype(np.int64): Type.I64,
