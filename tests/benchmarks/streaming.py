@@ -17,10 +17,10 @@ from haloq.native import CpuBackend
 from haloq.worker.engine.job import Job
 from haloq.worker.files.folders import cache_folder
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.memory.counters import Counters
 from haloq.worker.memory.experts.cache import ExpertCache
 from haloq.worker.memory.experts.geometry import Geometry
+from haloq.worker.models.families import read_layout
 from haloq.worker.tools.benchmark import GreedyChoice
 from haloq.worker.tools.synthetic.model import write_synthetic
 from support.engines import engine_for, finish, random_tokens

@@ -5,7 +5,7 @@ import math
 from benchmarks.versus.batches import Batch
 
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
+from haloq.worker.models.families import read_layout
 from support.models import tiny_model
 
 

@@ -9,7 +9,7 @@ import pytest
 from haloq.worker.errors import ModelError
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.files.hub import resolve_model
-from haloq.worker.files.layouts import read_layout
+from haloq.worker.models.families import read_layout
 from support.checkpoints import write_checkpoint
 from support.gguf_edits import edited, split
 from support.hub_server import HubServer
@@ -20,9 +20,9 @@ from support.vision import tiny_vision
 _RESOLVE = """
 import sys
 from haloq.worker.errors import ModelError
-from haloq.worker.files.hub import resolve_model
+from haloq.worker.cli.options import model_path
 try:
-    print(resolve_model(sys.argv[1], weights=sys.argv[2] == "True"))
+    print(model_path(sys.argv[1], weights=sys.argv[2] == "True"))
 except ModelError as error:
     sys.exit(f"refused: {error}")
 """

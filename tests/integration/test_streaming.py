@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.memory.experts.geometry import Geometry
+from haloq.worker.models.families import read_layout
 from support import page_cache
 from support.engines import all_logits, digest, engine_for, finish, random_tokens, trace, traced_job
 from support.memory_cap import drop_from_page_cache

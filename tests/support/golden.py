@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
+from haloq.worker.models.families import read_layout
 from support.engines import all_logits, engine_for
 from support.shared import fixture_path
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
-from haloq.worker.models.families import needs_of
+from haloq.worker.models.families import needs_of, read_layout
 from support.engines import random_tokens
 from support.models import tiny_model
 from support.service import Haloq, read_jsonl, write_jsonl

@@ -16,13 +16,12 @@ from haloq.worker.engine.scheduler import Scheduler
 from haloq.worker.engine.seats import Seats
 from haloq.worker.engine.sequence import Sequence
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.files.layouts.vision import read_vision
 from haloq.worker.memory.admission.planner import plan
 from haloq.worker.memory.admission.reading import Reading
 from haloq.worker.memory.counters import Counters
 from haloq.worker.memory.pages import PagePool
-from haloq.worker.models.families import needs_of
+from haloq.worker.models.families import needs_of, read_layout
 from haloq.worker.settings import EngineSettings
 from support.cache_replay import PolicyCache
 from support.models import real_header
@@ -87,7 +86,7 @@ def real_layout():
 @cache
 def needs_with_vision():
     model, vision = (open_gguf(path, header_only=True) for path in real_vision_headers())
-    return needs_of(real_layout(), False, read_vision(vision, model))
+    return needs_of(real_layout(), False, read_vision(vision, read_layout(model)))
 
 
 class Simulation:

@@ -11,9 +11,9 @@ from PIL import Image
 from haloq.api.wire.bodies import CHAT_URL, parse_body
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.files.hub import resolve_model
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.files.layouts.vision import read_vision
 from haloq.worker.frontend.frontend import Frontend
+from haloq.worker.models.families import read_layout
 from haloq.worker.tools.synthetic.vision import vision_for, write_synthetic_vision
 from support.engines import engine_for
 from support.gguf_edits import edited

@@ -5,13 +5,16 @@ import importlib.util
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.units import parse_size
 from haloq.worker.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from haloq.worker.files.gguf import GgufFile
 
 
 def setting(name: str, description: str, **details: Any) -> Any:
@@ -79,7 +82,12 @@ def model_path(model: str, weights: bool = True) -> Path:
     require_engine()
     from haloq.worker.files.hub import resolve_model
 
-    return resolve_model(model, weights)
+    def check(header: "GgufFile") -> None:
+        from haloq.worker.models.families import require_runnable
+
+        require_runnable(header)
+
+    return resolve_model(model, weights, check)
 
 
 def vision_path(vision: str | None, weights: bool = True) -> Path | None:

@@ -19,7 +19,6 @@ from haloq.worker.engine.scheduler import Scheduler
 from haloq.worker.engine.seats import Seats
 from haloq.worker.files.folders import cache_folder
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.files.layouts.vision import open_vision, read_vision, warn_of_other_revision
 from haloq.worker.layers.model import Resources
 from haloq.worker.layers.scratch import Scratch
@@ -32,7 +31,7 @@ from haloq.worker.memory.counters import Counters, EngineInfo
 from haloq.worker.memory.dense import load_dense
 from haloq.worker.memory.experts.cache import ExpertCache
 from haloq.worker.memory.pages import PagePool
-from haloq.worker.models.families import FAMILIES, load_encoder, needs_of
+from haloq.worker.models.families import FAMILIES, load_encoder, needs_of, read_layout
 from haloq.worker.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -44,11 +43,11 @@ def open_engine(
     """State is packed unless the arithmetic is exact. `packed_state` lets a test set the two apart."""
     packed_state = not settings.exact if packed_state is None else packed_state
     gguf = open_gguf(settings.model)
-    vision_file = open_vision(gguf, settings.vision)
-    vision = read_vision(vision_file, gguf) if vision_file else None
+    layout, vision_file = read_layout(gguf), open_vision(gguf, settings.vision)
+    vision = read_vision(vision_file, layout) if vision_file else None
     if vision_file:
         warn_of_other_revision(vision_file, gguf)
-    layout, digest, choice = read_layout(gguf), gguf.digest(), choose_backend(settings)
+    digest, choice = gguf.digest(), choose_backend(settings)
     log.info("Computing on the %s back end: %s.", choice.name, choice.reason)
     needs = needs_of(layout, not packed_state, vision)
     offer_to_oom_killer()
@@ -68,7 +67,7 @@ def open_engine(
     rows = max(planned.sweep_tokens, planned.max_sequences)
     scratch = Scratch(backend, needs.device_scratch_bytes(rows, planned.max_sequences, planned.context))
     resources = Resources(backend, weights, scratch, footprint.pages, cache, counters, packed_state, images)
-    model = FAMILIES[layout.architecture](layout, resources)
+    model = FAMILIES[layout.architecture].model(layout, resources)
 
     fingerprint = fingerprint_of(digest, vision_file, choice.name, settings.exact)
     checkpoints = None
@@ -96,7 +95,7 @@ def preview_plan(settings: EngineSettings, memory_bytes: int | None, gpu_bytes: 
         on_gpu = settings.backend == "hip" or choose_backend(settings).name == "hip"
         if settings.backend != "cpu":
             reading = replace(reading, gpu_bytes=gpu_bytes, on_gpu=on_gpu or gpu_bytes is not None)
-    needs = needs_of(layout, settings.exact, read_vision(vision_file, gguf) if vision_file else None)
+    needs = needs_of(layout, settings.exact, read_vision(vision_file, layout) if vision_file else None)
     return plan(layout, needs, reading, settings, workspace_bytes(reading.on_gpu, settings))
 
 

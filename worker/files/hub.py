@@ -1,6 +1,6 @@
 """Turns what the user gave as `--model` into a local GGUF file.
 
-The hub's client, the layouts and NumPy are imported only for a model that is not yet cached.
+The hub's client and NumPy are imported only for a model that is not yet cached.
 """
 
 import fcntl
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from haloq.worker.errors import ModelError
 from haloq.worker.files.folders import cache_folder
-from haloq.worker.files.gguf import open_gguf, part_names
+from haloq.worker.files.gguf import GgufFile, open_gguf, part_names
 
 if TYPE_CHECKING:
     from haloq.worker.files.repository import Repository
@@ -31,16 +31,18 @@ _CHECKPOINT_FILES = (
     "preprocessor_config.json",
     "model.safetensors.index.json",
 )
+Check = Callable[[GgufFile], None] | None
 
 
-def resolve_model(name: str | Path, weights: bool = True) -> Path:
+def resolve_model(name: str | Path, weights: bool = True, check: Check = None) -> Path:
     """`name` is a GGUF file, a folder with one model in it, or hf:OWNER/REPO[/FILE].
 
-    Without `weights` none are downloaded or converted, and the result may end after its header.
+    Without `weights` none are downloaded or converted, and the result may end after its header. `check` sees
+    the header of a file before it is downloaded, and may refuse it.
     """
     try:
         if str(name).startswith("hf:"):
-            return _resolve_hub_name(str(name), weights)
+            return _resolve_hub_name(str(name), weights, check)
         path = Path(name).expanduser().absolute()
         if not path.exists():
             raise ModelError(f"The model {path} does not exist. Name a GGUF file, or hf:OWNER/REPO[/FILE].")
@@ -60,7 +62,7 @@ def _resolve_folder(folder: Path, weights: bool) -> Path:
     )
 
 
-def _resolve_hub_name(name: str, weights: bool) -> Path:
+def _resolve_hub_name(name: str, weights: bool, check: Check) -> Path:
     match = _HUB_NAME.fullmatch(name)
     if not match:
         raise ModelError(f"{name!r} is not of the form hf:OWNER/REPO or hf:OWNER/REPO/FILE.")
@@ -69,7 +71,7 @@ def _resolve_hub_name(name: str, weights: bool) -> Path:
         repository.split("/")[1],
         f"{repository}/{file or ''}",
         weights,
-        lambda entry: _fetch(repository, file, entry, weights),
+        lambda entry: _fetch(repository, file, entry, weights, check),
     )
 
 
@@ -106,16 +108,16 @@ def _made_once(label: str, identity: str, weights: bool, make: Callable[[Path], 
         return path
 
 
-def _fetch(repository_name: str, file: str | None, folder: Path, weights: bool) -> Path:
+def _fetch(repository_name: str, file: str | None, folder: Path, weights: bool, check: Check) -> Path:
     from haloq.worker.files.repository import Repository
 
     repository = Repository(repository_name)
     if file := file or _choose_gguf(f"hf:{repository_name}", repository.files):
-        return _fetch_gguf(repository, file, folder, weights)
+        return _fetch_gguf(repository, file, folder, weights, check)
     return _fetch_checkpoint(repository, folder, weights)
 
 
-def _fetch_gguf(repository: "Repository", file: str, folder: Path, weights: bool) -> Path:
+def _fetch_gguf(repository: "Repository", file: str, folder: Path, weights: bool, check: Check) -> Path:
     name, parts = f"hf:{repository.name}", part_names(file)
     for part in parts:
         if part not in repository.files or not part.endswith(".gguf"):
@@ -128,25 +130,12 @@ def _fetch_gguf(repository: "Repository", file: str, folder: Path, weights: bool
             header.write_bytes(repository.download_header(part))
         if not weights:
             return headers[0]
-        _require_runnable(headers[0])
+        if check:
+            check(open_gguf(headers[0], header_only=True))
         for header in headers:
             header.unlink()
     paths = [repository.download(part) for part in parts]
     return paths[0]
-
-
-def _require_runnable(header: Path) -> None:
-    """Refuse now, not after hours of download."""
-    from haloq.worker.files.layouts import read_layout
-    from haloq.worker.files.layouts.vision import is_encoder, read_vision
-    from haloq.worker.files.vocabulary import read_pre_tokenizer
-
-    gguf = open_gguf(header, header_only=True)
-    if is_encoder(gguf):
-        read_vision(gguf)
-    else:
-        read_layout(gguf)
-        read_pre_tokenizer(gguf)
 
 
 def _fetch_checkpoint(repository: "Repository", folder: Path, weights: bool) -> Path:

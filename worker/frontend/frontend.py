@@ -69,8 +69,9 @@ class Frontend:
         if encoder := open_vision(file, vision, header_only=True):
             # Pillow is slow to load, and most models do without it.
             from haloq.worker.frontend.images import prompts
+            from haloq.worker.models.families import read_layout
 
-            self._images = prompts.ImagePrompts(read_vision(encoder, file), self.tokenizer)
+            self._images = prompts.ImagePrompts(read_vision(encoder, read_layout(file)), self.tokenizer)
 
     @property
     def has_vision(self) -> bool:

@@ -1,11 +1,21 @@
-"""From a layout to its model. To add a family, write its layout and its `Model`, and list it here."""
+"""From a file to its layout and its model. To add a family, write its module and list it here."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from haloq.native import Backend
+from haloq.worker.files.gguf import GgufFile
 from haloq.worker.files.layouts import Layout
-from haloq.worker.files.layouts.vision import AnyVision, SmolVision, VisionLayout
+from haloq.worker.files.layouts.deepseek_dialects import read_deepseek
+from haloq.worker.files.layouts.llama import read_llama
+from haloq.worker.files.layouts.vision import (
+    AnyVision,
+    SmolVision,
+    VisionLayout,
+    is_encoder,
+    read_vision,
+)
+from haloq.worker.files.vocabulary import read_pre_tokenizer
 from haloq.worker.layers.model import Model, common_host_bytes, common_scratch_bytes
 from haloq.worker.layers.vision.deepseek import DeepseekEncoder
 from haloq.worker.layers.vision.encoder import Encoder
@@ -17,18 +27,42 @@ from haloq.worker.models.deepseek.v4 import DeepseekV4
 from haloq.worker.models.deepseek.v41 import DeepseekV41
 from haloq.worker.models.llama import Llama
 
+
+class Family(NamedTuple):
+    read: Callable[[GgufFile], Layout]
+    model: type[Model[Any]]
+
+
 # By `general.architecture`.
-FAMILIES: dict[str, type[Model[Any]]] = {
-    "deepseek41": DeepseekV41,
-    "deepseek4": DeepseekV4,
-    "granitemoe": Llama,
-    "llama": Llama,
+FAMILIES = {
+    "deepseek41": Family(read_deepseek, DeepseekV41),
+    "deepseek4": Family(read_deepseek, DeepseekV4),
+    "granitemoe": Family(read_llama, Llama),
+    "llama": Family(read_llama, Llama),
 }
+
+
+def read_layout(gguf: GgufFile) -> Layout:
+    """Needs only the header. Refuses, by name, whatever haloq would not compute correctly."""
+    if gguf.architecture not in FAMILIES:
+        raise gguf.error(
+            f"the architecture {gguf.architecture!r} is not supported. haloq runs {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[gguf.architecture].read(gguf)
+
+
+def require_runnable(header: GgufFile) -> None:
+    """Refuses a model or an image encoder now, not after hours of download."""
+    if is_encoder(header):
+        read_vision(header)
+    else:
+        read_layout(header)
+        read_pre_tokenizer(header)
 
 
 def needs_of(layout: Layout, exact: bool, vision: VisionLayout | None = None) -> Needs:
     """`exact` state is held as F32, and not packed."""
-    family = FAMILIES[layout.architecture]
+    family = FAMILIES[layout.architecture].model
     shape = family.shape_of_state(layout, not exact)
     return Needs(
         dense_bytes(layout.dense),

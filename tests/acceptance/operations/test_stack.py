@@ -13,8 +13,8 @@ from fake_gpu import bench
 
 from haloq.api import Client
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.memory.experts.geometry import Geometry
+from haloq.worker.models.families import read_layout
 from support.deployment import PATH, Deployment
 from support.machine import GIB, MIB
 from support.models import tiny_model

@@ -8,9 +8,9 @@ from pathlib import Path
 from fake_gpu import bench
 
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.memory.admission.watch import CALM_SECONDS
 from haloq.worker.memory.experts.geometry import Geometry
+from haloq.worker.models.families import read_layout
 from support.models import tiny_model
 from support.panels import write_panel
 from support.service import HALOQ, chat_lines, choices, read_jsonl, wait_until, write_jsonl

@@ -7,8 +7,8 @@ from fake_gpu import bench
 from haloq.native._hip import HipBackend
 from haloq.worker.devices import opening
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.memory.experts.geometry import Geometry
+from haloq.worker.models.families import read_layout
 from support.engines import all_logits, engine_for, finish, plain_trace, random_tokens, trace, traced_job
 from support.golden import SEQUENCES, check_golden, golden_model, relative_error
 from support.models import ARCHITECTURES, tiny_model

@@ -7,10 +7,10 @@ import pytest
 
 from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
 from haloq.worker.files.hub import resolve_model
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.files.layouts.vision import companion_path, read_vision
 from haloq.worker.files.tensor_types import WEIGHT_TYPES
 from haloq.worker.files.writer import NewTensor, write_gguf
+from haloq.worker.models.families import read_layout
 from support.checkpoints import real_checkpoint
 from support.logits import model_logits
 from support.models import ARCHITECTURES, GRANITE, SMOLLM, tiny_model

@@ -10,9 +10,9 @@ from haloq.worker.errors import ModelError
 from haloq.worker.files.conversion.convert import quantize_q8_0
 from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
 from haloq.worker.files.hub import resolve_model
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.files.values import read_floats
 from haloq.worker.files.vocabulary import PRE_TOKENIZERS
+from haloq.worker.models.families import read_layout
 from support.checkpoints import INNER, TOKENS, write_checkpoint
 
 

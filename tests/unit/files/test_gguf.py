@@ -13,9 +13,9 @@ import pytest
 from haloq.native import Type, row_bytes
 from haloq.worker.errors import ModelError
 from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.files.tensor_types import TENSOR_TYPES, WEIGHT_TYPES, tensor_bytes
 from haloq.worker.files.writer import NewTensor, write_gguf
+from haloq.worker.models.families import read_layout
 from support.gguf_edits import edited, split
 from support.models import ARCHITECTURES, tiny_model
 from support.shared import fixture_path

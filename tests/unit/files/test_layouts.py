@@ -6,7 +6,7 @@ import pytest
 
 from haloq.worker.errors import ModelError
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
+from haloq.worker.models.families import read_layout
 from haloq.worker.tools.synthetic.model import synthetic_layout
 from support.gguf_edits import edited
 from support.models import ARCHITECTURES, real_header, tiny_model

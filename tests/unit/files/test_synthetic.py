@@ -6,10 +6,10 @@ import pytest
 
 from haloq.worker.errors import ModelError
 from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.files.random_blocks import decode_engram_rows
 from haloq.worker.files.tensor_types import WEIGHT_TYPES
 from haloq.worker.files.values import read_floats
+from haloq.worker.models.families import read_layout
 from haloq.worker.tools.synthetic.model import write_synthetic
 from support.models import tiny_model, v4_mixed_header
 from support.shared import fixture_path

@@ -7,10 +7,10 @@ import pytest
 
 from haloq.worker.errors import ModelError
 from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.memory.counters import Counters
 from haloq.worker.memory.experts.cache import ExpertCache
 from haloq.worker.memory.experts.geometry import Geometry
+from haloq.worker.models.families import read_layout
 from support.lazy_backend import LazyBackend, bytes_at
 from support.models import tiny_model
 

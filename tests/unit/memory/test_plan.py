@@ -13,10 +13,9 @@ from haloq.worker.cli.units import parse_size
 from haloq.worker.engine.loading import workspace_bytes
 from haloq.worker.errors import AdmissionError
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.memory.admission.planner import plan
 from haloq.worker.memory.admission.reading import Reading
-from haloq.worker.models.families import needs_of
+from haloq.worker.models.families import needs_of, read_layout
 from haloq.worker.settings import EngineSettings
 from support.machine import GIB, MIB
 from support.models import real_header, v4_mixed_header

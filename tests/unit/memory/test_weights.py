@@ -4,10 +4,10 @@ import pytest
 from haloq.native import CpuBackend
 from haloq.worker.errors import ModelError
 from haloq.worker.files.gguf import TensorInfo, open_gguf, read_tensor_bytes
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.memory.counters import Counters
 from haloq.worker.memory.dense import dense_bytes, load_dense
 from haloq.worker.memory.rows import RowReader
+from haloq.worker.models.families import read_layout
 from support.lazy_backend import LazyBackend, bytes_at
 from support.models import tiny_model
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
-from haloq.worker.files.layouts import LlamaLayout, read_layout
+from haloq.worker.files.layouts import LlamaLayout
 from haloq.worker.files.random_blocks import random_engram_rows
 from haloq.worker.layers.batch import Segment
 from haloq.worker.memory.pages import State
-from haloq.worker.models.families import needs_of
+from haloq.worker.models.families import needs_of, read_layout
 from haloq.worker.tools.synthetic.model import write_synthetic
 from support.engines import all_logits, engine_for, random_tokens
 from support.golden import CRITERIA, Overseer, expected_of, golden_model, relative_error

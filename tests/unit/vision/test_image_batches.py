@@ -10,10 +10,10 @@ from haloq.api.wire.bodies import CHAT_URL
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.messages import ImageUrl
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts import read_layout
 from haloq.worker.frontend.frontend import Frontend
 from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.memory.rows import RowReader
+from haloq.worker.models.families import read_layout
 from support.chat import respond
 from support.engines import engine_for, finish, random_tokens, trace, traced_job
 from support.gguf_edits import edited

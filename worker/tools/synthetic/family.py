@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
-from haloq.worker.files.layouts import AnyLayout
+from haloq.worker.files.layouts import Layout
 from haloq.worker.files.layouts.base import Role, TensorSpec
 from haloq.worker.files.layouts.deepseek_dialects import Dialect
 from haloq.worker.files.random_blocks import generator_for, random_values
@@ -41,7 +41,7 @@ class Family(ABC):
     spreads: ClassVar[Mapping[str, tuple[float, float]]] = SPREADS
     # The matrices that a sparse file holds, so that its tokens still go to different experts.
     never_holes: ClassVar[tuple[str, ...]] = ("token_embd", "ffn_gate_inp")
-    layout: AnyLayout
+    layout: Layout
 
     @abstractmethod
     def __init__(self, sizes: Sizes, dialect: Dialect) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from haloq.worker.errors import ModelError
-from haloq.worker.files.layouts import AnyLayout
+from haloq.worker.files.layouts import Layout
 from haloq.worker.files.layouts.base import TensorSpec
 from haloq.worker.files.layouts.deepseek_dialects import Dialect
 from haloq.worker.files.tensor_types import TENSOR_TYPES, WEIGHT_TYPES
@@ -59,7 +59,7 @@ def write_synthetic(
 
 def synthetic_layout(
     architecture: str, preset: str = "tiny", dialect: Dialect = "ds4", **changes: Any
-) -> AnyLayout:
+) -> Layout:
     """Of the model that `write_synthetic` would write."""
     return _model(architecture, preset, dialect, changes).layout
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from haloq.worker.files.gguf import GgufFile, open_gguf
-from haloq.worker.files.layouts import read_layout
+from haloq.worker.files.layouts import Layout
 from haloq.worker.files.layouts.keys import Keys
 from haloq.worker.files.layouts.vision.base import VisionLayout
 from haloq.worker.files.layouts.vision.deepseek import DeepseekVision, read_deepseek_vision
@@ -46,14 +46,15 @@ def open_vision(model: GgufFile, named: Path | None, header_only: bool = False) 
     return open_gguf(path, header_only) if named or path.exists() else None
 
 
-def read_vision(gguf: GgufFile, model: GgufFile | None = None) -> AnyVision:
+def read_vision(gguf: GgufFile, model: Layout | None = None) -> AnyVision:
     """Needs only headers. Refuses what haloq would not compute correctly, or `model` cannot use."""
     if not is_encoder(gguf):
         raise gguf.error(f"--vision takes an image encoder, but this is a {gguf.architecture!r} file")
     layout = _READERS[gguf.architecture](Keys(gguf)).with_tensors_of(gguf)
     if model:
-        for misfit in layout.misfits(read_layout(model)):
-            raise gguf.error(f"this image encoder does not go with {model.path.name}: {misfit}")
+        for misfit in layout.misfits(model):
+            name = model.tensors["token_embd"].path.name
+            raise gguf.error(f"this image encoder does not go with {name}: {misfit}")
     return layout
 
 
