@@ -4,7 +4,7 @@ import timeit
 
 import numpy as np
 
-from haloq.worker.engine.sampling import Sampler, Sampling, log_probabilities, require_finite
+from haloq.worker.engine.sampling import Picker, Sampling, log_probabilities, require_finite
 
 SETTINGS = {
     "greedy": Sampling(temperature=0),
@@ -25,7 +25,7 @@ def measure(size):
     logits = 3 * np.random.default_rng(0).standard_normal(size, np.float32)
     times = {"argmax": microseconds(logits.argmax), "argsort": microseconds(logits.argsort)}
     for name, sampling in SETTINGS.items():
-        sampler = Sampler(sampling, 0, np.zeros(0, np.int32))
+        sampler = Picker(sampling, 0, np.zeros(0, np.int32))
 
         def step(sampler=sampler):
             require_finite(logits)

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from haloq.native import CpuBackend, Type
 from haloq.worker.engine.engine import Engine
 from haloq.worker.engine.scheduler import Scheduler
 from haloq.worker.engine.seats import Seats
+from haloq.worker.layers.batch import Batch
 from haloq.worker.memory.counters import Counters, EngineInfo
 from haloq.worker.memory.needs import StateShape
 from haloq.worker.memory.pages import PagePool
@@ -25,6 +27,8 @@ class CheckingModel:
         self.layout, self.images = SimpleNamespace(vocabulary=_VOCABULARY), None
         self.pruning_reach = pruning_reach
         self.contents, self.computed_tokens = {}, 0
+        self.backend = CpuBackend(1)
+        self._logits = self.backend.allocate(4 * _VOCABULARY).view(Type.F32, 1, _VOCABULARY)
 
     def copy(self, targets, sources):
         self.contents.update({a: self.contents[b] for a, b in zip(targets, sources, strict=True)})
@@ -37,9 +41,10 @@ class CheckingModel:
             pulse(0)
             self._compute(segment)
         pulse(0)
-        for segment in segments:
-            if not segment.cancelled and segment.first_logit < segment.stop:
-                yield segment, logits_after(segment.tokens[: segment.stop])
+        for tile in Batch.of(segments).with_logits().cut(1):
+            (piece,) = tile.pieces
+            self.backend.upload(self._logits, logits_after(piece.segment.tokens[: piece.stop]))
+            yield tile, self._logits
 
     def _compute(self, segment):
         state, start, stop = segment.state, segment.start, segment.stop

@@ -11,6 +11,7 @@ from haloq.worker.frontend.frontend import Frontend
 from haloq.worker.frontend.tokenizer import Marker
 from support.gguf_edits import edited
 from support.models import tiny_model
+from support.sampling import feed
 
 SUBMITTED_AT = 1_800_000_000  # 15 January 2027
 USER = {"role": "user", "content": "Hi"}
@@ -30,9 +31,7 @@ def prepare(frontend, default_seed=0, request_id="request", **body):
 def respond(prepared, logits_after):
     for choice in prepared.job.choices:
         while not choice.finished:
-            logits = logits_after(choice.tokens)
-            logits.flags.writeable = False
-            choice.sample(logits)
+            feed(prepared.job, choice, logits_after(choice.tokens))
     return prepared.response(Outcome(prepared.job), model="model", fingerprint="print")
 
 

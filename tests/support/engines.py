@@ -1,11 +1,10 @@
 """Drives a real engine with token ids, and records every bit that it puts out."""
 
-import hashlib
-
 import numpy as np
 
 from haloq.worker.engine.job import Job
 from haloq.worker.engine.loading import open_engine
+from haloq.worker.engine.sampling import Sampling
 from haloq.worker.settings import EngineSettings
 
 _SMALL = {"backend": "cpu", "context": 2048, "max_sequences": 8, "sweep_tokens": 1024, "threads": 1}
@@ -24,24 +23,28 @@ def random_tokens(seed, count, vocabulary=512):
 
 
 def digest(logits):
+    """As `Drawn.checksum`."""
     assert np.isfinite(logits).all()
-    return hashlib.sha256(logits.tobytes()).hexdigest()[:16]
+    return int((logits.ravel().view(np.uint32) * np.arange(1, 2 * logits.size, 2, np.uint32)).sum()) % 2**32
 
 
 class TracedChoice:
-    """Keeps a digest of each row of logits. It also picks the token, so one wrong bit changes the rest."""
+    """Keeps a digest of each row of logits. Its tokens are drawn almost evenly."""
 
     def __init__(self, length, seed=0):
-        self.length, self.seed = length, seed
+        self.length, self.sampling = length, Sampling(seed, temperature=100)
         self.tokens, self.digests = [], []
 
     @property
     def finished(self):
         return len(self.tokens) >= self.length
 
-    def sample(self, logits):
-        self.digests.append(digest(logits))
-        self.tokens.append((int(self.digests[-1], 16) + self.seed) % len(logits))
+    def offer(self):
+        return None
+
+    def accept(self, drawn):
+        self.digests.append(drawn.checksum)
+        self.tokens.append(drawn.token)
 
     def record(self):
         return [self.tokens, self.digests]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from haloq.worker.engine.sampling import Sampler, Sampling, log_probabilities
+from haloq.worker.engine.sampling import Picker, Sampling, log_probabilities
 
 NO_PROMPT = np.zeros(0, np.int32)
 
@@ -37,7 +37,7 @@ def test_draws_follow_the_distribution(settings, masked):
     random = np.random.default_rng(1)
     logits = 2 * random.standard_normal(1001, np.float32)
     allowed = random.random(1001) < 0.5 if masked else None
-    sampler = Sampler(Sampling(**settings), 0, NO_PROMPT)
+    sampler = Picker(Sampling(**settings), 0, NO_PROMPT)
     draws = 3000
     counts = np.zeros(len(logits))
     for _ in range(draws):
@@ -55,14 +55,14 @@ def test_draws_follow_the_distribution(settings, masked):
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1e-40}, {"top_k": 1}, {"top_p": 0}])
 def test_greedy_takes_the_first_of_the_best(settings):
     logits = np.array([1, 5, 5, 2], np.float32)
-    assert {Sampler(Sampling(seed, **settings), 0, NO_PROMPT).pick(logits) for seed in range(20)} == {1}
+    assert {Picker(Sampling(seed, **settings), 0, NO_PROMPT).pick(logits) for seed in range(20)} == {1}
 
 
 def test_a_draw_depends_on_seed_choice_and_position_and_not_on_earlier_draws():
     logits = np.zeros(100_000, np.float32)
 
     def draw(seed, choice, position, idle_picks=0):
-        sampler = Sampler(Sampling(seed), choice, NO_PROMPT)
+        sampler = Picker(Sampling(seed), choice, NO_PROMPT)
         for _ in range(position):
             sampler.advance(idle_picks)
         for _ in range(idle_picks):
@@ -85,7 +85,7 @@ def test_a_draw_depends_on_seed_choice_and_position_and_not_on_earlier_draws():
     ],
 )
 def test_penalties_and_bias_move_the_choice(settings, logits, tokens):
-    sampler = Sampler(Sampling(temperature=0, **settings), 0, prompt=np.array([2, 2], np.int32))
+    sampler = Picker(Sampling(temperature=0, **settings), 0, prompt=np.array([2, 2], np.int32))
     logits = np.array(logits, np.float32)
     logits.flags.writeable = False
     for token in tokens:

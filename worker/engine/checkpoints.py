@@ -59,13 +59,15 @@ class Checkpoints:
 
     def resume_answers(self, job: Job) -> None:
         if job.identity and (content := self._files.read(self._name(job, ".answers"))):
-            for choice, record in zip(job.choices, json.loads(bytes(content)), strict=True):
+            *records, prompt_logprobs = json.loads(bytes(content))
+            job.prompt_logprobs.replay(prompt_logprobs)
+            for choice, record in zip(job.choices, records, strict=True):
                 choice.replay(record)
 
     def find(self, sequence: Sequence) -> Saved | None:
         """The longest state on disk from which the sequence can go on."""
         self._saved_at.setdefault(sequence, time.monotonic())
-        found = [*self._own_state(sequence), *self._saved_prefixes(sequence.tokens[:-1])]
+        found = [*self._own_state(sequence), *self._saved_prefixes(sequence.tokens[: sequence.first_logit])]
         return max(found, key=lambda saved: saved.length, default=None)
 
     def load(self, saved: Saved, tokens: Tokens, state: State) -> bool:
@@ -87,8 +89,8 @@ class Checkpoints:
             (now - self._interval_seconds, math.inf) if only_due else (now, now + _FINAL_SECONDS)
         )
         due = [each for each in sequences if each.job.identity and self._saved_at.get(each, now) <= latest]
-        for job in {sequence.job for sequence in due if sequence.choice.tokens}:
-            records = json.dumps([choice.record() for choice in job.choices])
+        for job in {each.job for each in due if each.choice.tokens or each.job.prompt_logprobs}:
+            records = json.dumps([*(choice.record() for choice in job.choices), job.prompt_logprobs.record()])
             self._files.write(self._name(job, ".answers"), [records.encode()])
         for sequence in sorted(due, key=lambda each: -each.position):
             if time.monotonic() > deadline:
@@ -122,7 +124,8 @@ class Checkpoints:
         if content and len(content) >= _STATE_HEADER.size:
             length, horizon, digest = _STATE_HEADER.unpack_from(content)
             tokens = sequence.tokens
-            if length < len(tokens) and horizon <= len(tokens) and digest == self._digest(tokens[:length]):
+            fits = length <= sequence.first_logit and horizon <= len(tokens)
+            if fits and digest == self._digest(tokens[:length]):
                 yield Saved(name, length, horizon)
 
     def _saved_prefixes(self, tokens: Tokens) -> Iterator[Saved]:

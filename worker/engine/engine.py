@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from haloq.api.wire.errors import RequestError
 from haloq.worker.engine.checkpoints import Checkpoints
 from haloq.worker.engine.job import Job, Outcome
-from haloq.worker.engine.roster import Roster
+from haloq.worker.engine.roster import Roster, rows_of
+from haloq.worker.engine.sampler import Sampler
 from haloq.worker.engine.scheduler import Scheduler, Step
 from haloq.worker.engine.sequence import Tokens
 from haloq.worker.layers.batch import Segment
@@ -48,6 +49,7 @@ class Engine:
         self._scheduler, self._seats, self._memory = scheduler, scheduler.seats, memory
         self._checkpoints, self._on_progress = checkpoints, on_progress
         self._roster = Roster(scheduler.seats, checkpoints, counters)
+        self._sampler = Sampler(model.backend, model.layout.vocabulary, info.max_sequences)
 
     def step(self) -> list[Outcome]:
         """One sweep or one decode step. Returns the jobs that have ended."""
@@ -76,8 +78,12 @@ class Engine:
             self._pulse(may_interrupt=step.is_sweep)
 
         with self._roster.running(step) as runs:
-            for segment, logits in self.model.forward(list(runs), step.is_sweep, pulse):
-                self._roster.sample(runs[segment].sequence, logits[0])
+            for tile, logits in self.model.forward(list(runs), step.is_sweep, pulse):
+                rows = rows_of(tile, runs)
+                self._sampler.prepare(rows)  # the layers are queued, so masks are made while they run
+                self._sampler.launch(logits)
+                for row, drawn in zip(rows, self._sampler.collect(), strict=True):
+                    self._roster.accept(row, drawn)
             done = [run for segment, run in runs.items() if not segment.cancelled]
             for run in done:
                 self._scheduler.advance(run)
@@ -96,6 +102,8 @@ class Engine:
 
     def submit(self, job: Job) -> None:
         self._check(job.prompt, job.images, job.max_tokens)
+        if job.images and job.prompt_top_logprobs is not None:
+            raise RequestError("A prompt with an image has no log-probabilities.")
         self._roster.add(job)
 
     def cancel(self, job_id: str) -> None:
@@ -127,9 +135,8 @@ class Engine:
                 segment = Segment(
                     state, ids, start, stop, first_needed=first, first_logit=first, images=images
                 )
-                yield from (
-                    block for _, block in self.model.forward([segment], True, lambda _: self._pulse())
-                )
+                for _, logits in self.model.forward([segment], True, lambda _: self._pulse()):
+                    yield self.model.backend.download(logits)
                 if segment.error:
                     raise segment.error
         finally:

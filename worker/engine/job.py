@@ -1,12 +1,14 @@
 """What the engine is asked to do, in tokens. It knows nothing of text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from haloq.worker.engine.logprobs import Logprobs
+from haloq.worker.engine.sampling import Drawn, Sampling
 from haloq.worker.layers.image import Image
 
 
@@ -21,8 +23,19 @@ class Choice(Protocol):
     def finished(self) -> bool:
         """Turns true no later than at the job's `max_tokens`."""
 
-    def sample(self, logits: NDArray[np.float32]) -> None:
-        """Append one token. `logits` must be neither changed nor kept. May raise `RequestError`."""
+    @property
+    def sampling(self) -> Sampling:
+        """Read once."""
+
+    def offer(self) -> bytes | int | None:
+        """What the next token may be: those of a mask, one forced token, or with None any.
+
+        A mask is llguidance's: token t is bit t % 8 of byte t // 8. This is called while the device works,
+        maybe twice for one token, so it must change nothing. May raise `RequestError`.
+        """
+
+    def accept(self, drawn: Drawn) -> None:
+        """Append `drawn.token`. May raise `RequestError`."""
 
     def record(self) -> Any:
         """What a checkpoint needs, as JSON values."""
@@ -42,6 +55,10 @@ class Job:
     # Prompt lengths at which later requests are likely to fork, such as the end of a document.
     reuse_points: tuple[int, ...] = ()
     images: tuple[Image, ...] = ()
+    # With a number of alternatives here, the engine fills `prompt_logprobs` for every token but the first.
+    # The whole prompt is then computed, whatever is cached. Not with images.
+    prompt_top_logprobs: int | None = None
+    prompt_logprobs: Logprobs = field(default_factory=Logprobs)
 
 
 @dataclass(frozen=True)

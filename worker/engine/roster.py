@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 
-import numpy as np
-from numpy.typing import NDArray
-
 from haloq.api.wire.errors import RequestError
 from haloq.worker.engine.checkpoints import Checkpoints
 from haloq.worker.engine.job import Job, Outcome
+from haloq.worker.engine.sampler import PromptRow, Row
+from haloq.worker.engine.sampling import Drawn
 from haloq.worker.engine.scheduler import Run, Step
 from haloq.worker.engine.seats import Seats
 from haloq.worker.engine.sequence import Sequence
-from haloq.worker.layers.batch import Segment
+from haloq.worker.layers.batch import Segment, Tile
 from haloq.worker.layers.image import Image
 from haloq.worker.memory.counters import Counters
 
@@ -63,16 +62,25 @@ class Roster:
             self.in_step = {}
             self._release(torn)
 
-    def sample(self, sequence: Sequence, logits: NDArray[np.float32]) -> None:
-        if sequence.ended:
+    def accept(self, row: Row, drawn: Drawn | RequestError | None) -> None:
+        sequence = row.sequence if isinstance(row, PromptRow) else row
+        if sequence is None or drawn is None or sequence.ended:
             return
+        if isinstance(drawn, RequestError):
+            self._finish(sequence.job, drawn)
+        elif isinstance(row, PromptRow):
+            sequence.job.prompt_logprobs.append(drawn.logprob, drawn.top)
+        else:
+            self._append(sequence, drawn)
+
+    def _append(self, sequence: Sequence, drawn: Drawn) -> None:
         try:
-            sequence.choice.sample(logits)
+            sequence.choice.accept(drawn)
         except RequestError as error:
             self._finish(sequence.job, error)
             return
         self._counters.decode_tokens += 1
-        sequence.append(sequence.choice.tokens[-1])
+        sequence.append(drawn.token)
         if sequence.choice.finished:
             self._end(sequence)
             if all(each.ended for each in self.jobs[sequence.job.id]):
@@ -112,10 +120,23 @@ class Roster:
         self.count_levels()
 
 
+def rows_of(tile: Tile, runs: dict[Segment, Run]) -> list[Row]:
+    """What each row of a tile's logits is for."""
+    rows: list[Row] = []
+    for piece in tile.pieces:
+        sequence, last = runs[piece.segment].sequence, len(piece.segment.tokens) - 1
+        for position in range(piece.start, piece.stop):
+            rows.append(
+                None if sequence.ended else sequence if position == last else PromptRow(sequence, position)
+            )
+    return rows
+
+
 def _segment(run: Run) -> Segment:
     sequence = run.sequence
     assert sequence.state
-    first_needed, last = run.horizon - 1, len(sequence.tokens) - 1
+    first_logit = sequence.first_logit
+    first_needed = min(run.horizon - 1, first_logit)
     return Segment(
-        sequence.state, sequence.tokens, run.start, run.stop, first_needed, last, sequence.job.images
+        sequence.state, sequence.tokens, run.start, run.stop, first_needed, first_logit, sequence.job.images
     )

@@ -4,9 +4,10 @@ import hashlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,13 +32,26 @@ class Sampling:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    choice: int = 0  # its index among a request's answers
+    vocabulary: int | None = None  # leaves out the logits from this id on, which are padding
+    top_logprobs: int | None = None  # 0 asks only for the token's own log-probability, and None for none
 
     @property
     def greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
 
 
-class Sampler:
+class Drawn(NamedTuple):
+    """Log-probabilities are the model's own, with no penalty, bias or temperature. NaN unless asked for."""
+
+    token: int
+    checksum: int  # of the row of logits, by which two runs can be compared bit for bit
+    logprob: float = math.nan
+    masked_logprob: float = math.nan  # among the tokens that the mask allowed
+    top: Sequence[tuple[int, float]] = ()  # the likeliest tokens, whatever the mask; best first
+
+
+class Picker:
     """Applies, in order: penalties, bias, the mask, temperature, top_k, top_p, min_p.
 
     Tokens that tie at a cut-off all stay. Nothing here sorts the vocabulary.

@@ -100,8 +100,8 @@ class Seats:
         self._blocked = False
 
     def _best_start(self, sequence: Sequence) -> _Start:
-        # The last token must go through the model, for its logits.
-        tokens = sequence.tokens[:-1]
+        # The rest must go through the model, for its logits.
+        tokens = sequence.tokens[: sequence.first_logit]
         length, snapshot = self.prefixes.find(tokens)
         best = _Start(length, snapshot=snapshot)
         if self._checkpoints and (saved := self._checkpoints.find(sequence)) and saved.length > best.length:

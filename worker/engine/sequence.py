@@ -55,6 +55,14 @@ class Sequence:
         return len(self.tokens) - self.position
 
     @property
+    def first_logit(self) -> int:
+        """The first position whose logits are still wanted."""
+        job = self.job
+        if job.prompt_top_logprobs is not None and self.is_first and not self.choice.tokens:
+            return len(job.prompt_logprobs)
+        return len(self.tokens) - 1
+
+    @property
     def longest(self) -> int:
         """The most tokens that its state will hold. The last one sampled never enters it."""
         return len(self.job.prompt) + self.job.max_tokens - 1

@@ -1,13 +1,11 @@
 """One answer as it grows: the engine's `Choice`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from haloq.api.wire.fields import invalid
-from haloq.worker.engine.sampling import Sampler, log_probabilities, require_finite
+from haloq.worker.engine.logprobs import Logprobs
+from haloq.worker.engine.sampling import Drawn, Sampling
 from haloq.worker.frontend.formats import Reply
 from haloq.worker.frontend.grammar import Grammars, Guide
 from haloq.worker.frontend.parser import Phase
@@ -28,40 +26,44 @@ class AnswerRules:
 
 
 class Answer:
-    def __init__(self, rules: AnswerRules, sampler: Sampler) -> None:
+    def __init__(self, rules: AnswerRules, sampling: Sampling) -> None:
+        self.sampling = replace(sampling, vocabulary=rules.tokenizer.size, top_logprobs=rules.top_logprobs)
         self.tokens: list[int] = []
-        self.logprobs: list[tuple[float, list[tuple[int, float]]]] = []
+        self.logprobs = Logprobs()
         self.reasoning_tokens = 0
         self.finish_reason: str | None = None
         self.parser = rules.reply.new_parser()
         self._rules = rules
-        self._sampler = sampler
         self._guide: Guide | None = None
 
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None
 
-    def sample(self, logits: NDArray[np.float32]) -> None:
+    def offer(self) -> bytes | int | None:
         rules = self._rules
-        logits = logits[: rules.tokenizer.size]
-        require_finite(logits)
         closing = rules.reply.end_of_reasoning
         if closing is not None and self._reasons and self.reasoning_tokens == rules.reasoning_budget:
-            token = closing
-        else:
-            token = self._sampler.pick(logits, self._allowed())
-        if rules.top_logprobs is not None:
-            self.logprobs.append(log_probabilities(logits, token, rules.top_logprobs))
-        self._append(token)
+            return closing
+        if guide := self._current_guide():
+            return guide.mask()
+        if self._reasons and Phase.CONTENT in rules.reply.grammars:
+            # To end now would leave an empty answer, which meets no schema.
+            return rules.grammars.unending_mask
+        return None
+
+    def accept(self, drawn: Drawn) -> None:
+        if self._rules.top_logprobs is not None:
+            self.logprobs.append(drawn.logprob, drawn.top)
+        self._append(drawn.token)
 
     def record(self) -> Any:
-        return {"tokens": list(self.tokens), "logprobs": list(self.logprobs)}
+        return {"tokens": list(self.tokens), "logprobs": self.logprobs.record()}
 
     def replay(self, record: Any) -> None:
         for token in record["tokens"]:
             self._append(token)
-        self.logprobs = [(own, [(token, value) for token, value in top]) for own, top in record["logprobs"]]
+        self.logprobs.replay(record["logprobs"])
 
     @property
     def _reasons(self) -> bool:
@@ -73,20 +75,9 @@ class Answer:
             self._guide = self._rules.grammars.guide(grammar)
         return self._guide
 
-    def _allowed(self) -> NDArray[np.bool_] | None:
-        if guide := self._current_guide():
-            return guide.allowed()
-        if self._reasons and Phase.CONTENT in self._rules.reply.grammars:
-            # To end now would leave an empty answer, which meets no schema.
-            allowed = np.ones(self._rules.tokenizer.size, np.bool_)
-            allowed[self._rules.tokenizer.end_tokens] = False
-            return allowed
-        return None
-
     def _append(self, token: int) -> None:
         rules = self._rules
         self.tokens.append(token)
-        self._sampler.advance(token)
         self.reasoning_tokens += self._reasons
         ended = not rules.ignore_eos if token in rules.tokenizer.end_tokens else self._read(token)
         if ended:

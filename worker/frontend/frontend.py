@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from haloq.api.wire.errors import RequestError
 from haloq.api.wire.fields import invalid, unsupported
 from haloq.api.wire.messages import ImageUrl
 from haloq.worker.engine.job import Job
-from haloq.worker.engine.sampling import Sampler, Sampling
+from haloq.worker.engine.sampling import Sampling
 from haloq.worker.files.gguf import GgufFile, open_gguf
 from haloq.worker.files.layouts.vision import open_vision, read_vision
 from haloq.worker.frontend.answer import Answer, AnswerRules
@@ -83,8 +84,7 @@ class Frontend:
         prompt, images = self.prompt_and_images(request, submitted_at)
         rules = self._answer_rules(request, len(prompt))
         sampling = self._sampling(request, seed)
-        text = prompt[prompt >= 0] if images else prompt
-        answers = [Answer(rules, Sampler(sampling, choice, text)) for choice in range(request.n)]
+        answers = [Answer(rules, replace(sampling, choice=choice)) for choice in range(request.n)]
 
         settings = json.dumps([url, request.model_dump(exclude={"model"}), sampling.seed, rules.max_tokens])
         identity = hashlib.sha256(settings.encode() + prompt.tobytes()).hexdigest()

@@ -6,7 +6,6 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.fields import unsupported
@@ -34,19 +33,19 @@ def json_grammar(schema: dict[str, Any]) -> str:
 class Guide:
     """Follows one answer through a grammar."""
 
-    def __init__(self, matcher: "LLMatcher", vocabulary_size: int) -> None:
+    def __init__(self, matcher: "LLMatcher") -> None:
         self._matcher = matcher
-        self._size = vocabulary_size
 
     @property
     def complete(self) -> bool:
         """Nothing more may follow."""
         return self._matcher.is_stopped()
 
-    def allowed(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def mask(self) -> bytes:
+        """The tokens that may come next, a bit for each."""
+        mask = self._matcher.compute_bitmask()
         self._raise_if_failed()
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        return mask
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -71,7 +70,14 @@ class Grammars:
             raise unsupported(field, f"the schema cannot be enforced: {_summary(problem)}")
 
     def guide(self, grammar: str) -> Guide:
-        return Guide(self._compiled(grammar).deep_copy(), self._tokenizer.size)
+        return Guide(self._compiled(grammar).deep_copy())
+
+    @cached_property
+    def unending_mask(self) -> bytes:
+        """Allows every token but those that end an answer."""
+        allowed = np.ones(self._tokenizer.size, np.bool_)
+        allowed[self._tokenizer.end_tokens] = False
+        return np.packbits(allowed, bitorder="little").tobytes()
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

@@ -21,7 +21,7 @@ from haloq.worker.memory.needs import StateShape
 from haloq.worker.memory.pages import PageMemory
 
 L = TypeVar("L", bound=Layout)
-Logits = Iterator[tuple[Segment, NDArray[np.float32]]]
+Logits = Iterator[tuple[Tile, Tensor]]
 Chosen = Literal["experts", "entries"]
 # Sees a layer's choices for rows at some positions, and returns those to use. For tests and routing traces.
 Overseer = Callable[[Chosen, int, NDArray[np.int32], NDArray[np.int32]], NDArray[np.int32]]
@@ -88,17 +88,15 @@ class Model(ABC, Generic[L]):
     def forward(self, segments: list[Segment], is_sweep: bool, pulse: Callable[[float], None]) -> Logits:
         """Brings each segment into its state, then yields the logits that are wanted, in order.
 
-        Between tiles, `pulse` hears the share that is done. It may cancel segments, whose states are then of
-        no use.
+        They lie in scratch, and last until the next are asked for. Between tiles, `pulse` hears the share
+        that is done. It may cancel segments, whose states are then of no use.
         """
         run = Pass(self.backend, self.scratch, Batch.of(segments), is_sweep, pulse)
         with self.scratch.scope(), suppress(AllCancelledError):
             residual = self.run_layers(run)
             for tile in run.batch.with_logits().cut(LOGIT_ROWS):
                 with self.scratch.scope():
-                    logits = self.backend.download(self.logits(*(run.gather(tile, x) for x in residual)))
-                for piece, start in zip(tile.pieces, tile.starts, strict=False):
-                    yield piece.segment, logits[start : start + piece.rows]
+                    yield tile, self.logits(*(run.gather(tile, x) for x in residual))
 
     def embed(self, out: Tensor, run: Pass) -> None:
         """Fills each row with as many copies of its token's or image's vector as it has room for."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from haloq.worker.engine.engine import Engine
 from haloq.worker.engine.job import Job
+from haloq.worker.engine.sampling import Drawn, Sampling
 
 
 @dataclass
@@ -17,13 +17,17 @@ class GreedyChoice:
 
     length: int
     tokens: list[int] = field(default_factory=list)
+    sampling = Sampling(temperature=0)
 
     @property
     def finished(self) -> bool:
         return len(self.tokens) >= self.length
 
-    def sample(self, logits: NDArray[np.float32]) -> None:
-        self.tokens.append(int(logits.argmax()))
+    def offer(self) -> None:
+        return None
+
+    def accept(self, drawn: Drawn) -> None:
+        self.tokens.append(drawn.token)
 
     def record(self) -> Any:
         return self.tokens

@@ -13,6 +13,7 @@ from haloq.worker.frontend.frontend import Frontend
 from haloq.worker.frontend.tokenizer import Marker
 from support.chat import SUBMITTED_AT, noise, prepare, respond, scripted, tiny_frontend
 from support.models import tiny_model
+from support.sampling import feed
 
 
 @pytest.fixture
@@ -147,7 +148,7 @@ def test_a_replayed_answer_goes_on_as_the_first_did(architecture):
     (choice,) = whole.job.choices
     records = []
     while not choice.finished:
-        choice.sample(logits_after(choice.tokens))
+        feed(whole.job, choice, logits_after(choice.tokens))
         records.append(choice.record())
     for record in records:
         resumed = prepare(frontend, **body)
@@ -160,7 +161,7 @@ def test_a_logit_that_is_not_finite_fails_the_request(frontend, value):
     logits = noise(frontend)([])
     logits[77] = value
     with pytest.raises(RequestError, match="not finite"):
-        prepare(frontend, temperature=0).job.choices[0].sample(logits)
+        respond(prepare(frontend, temperature=0), lambda _: logits)
 
 
 def test_a_request_past_the_context_fails_with_the_numbers():

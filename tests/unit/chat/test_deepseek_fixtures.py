@@ -5,7 +5,7 @@ from functools import cache
 
 from haloq.api.wire.bodies import CHAT_URL, parse_body
 from haloq.api.wire.messages import ImageUrl
-from haloq.worker.engine.sampling import Sampler, Sampling
+from haloq.worker.engine.sampling import Sampling
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.frontend.answer import Answer, AnswerRules
 from haloq.worker.frontend.deepseek.markup import MARKERS, VERSIONS
@@ -83,7 +83,7 @@ def test_answers_are_read_as_the_reference_reads_them():
         tokens = case["ids"] + [tokenizer.eos] * (case["ended_by"] == "eos")
         reply = Reply(lambda parser=parser: parser)
         rules = AnswerRules(tokenizer, Grammars(tokenizer), reply, len(tokens), None, None, False)
-        answer = Answer(rules, Sampler(Sampling(), 0, []))
+        answer = Answer(rules, Sampling())
         for token in tokens:
             if not answer.finished:
                 answer.replay({"tokens": [token], "logprobs": []})

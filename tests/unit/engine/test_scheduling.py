@@ -169,13 +169,14 @@ def test_a_sweep_carries_many_prompts_and_a_step_many_answers(kind):
     assert (books.counters.sweeps, books.counters.decode_steps) == (4, 9)
 
 
-def test_a_choice_that_fails_ends_only_its_job(kind):
-    def refuse(_logits):
+@pytest.mark.parametrize("method", ["offer", "accept"])
+def test_a_choice_that_fails_ends_only_its_job(kind, method):
+    def refuse(*_):
         raise RequestError("no token fits the schema")
 
     books, prompt = Bookkeeping(kind), random_tokens(0, 100)
     bad, good = traced_job("bad", prompt, choices=3), traced_job("good", prompt)
-    bad.choices[1].sample = refuse
+    setattr(bad.choices[1], method, refuse)
     outcomes = finish(books.engine, bad, good)
     assert isinstance(outcomes["bad"].error, RequestError)
     assert outcomes["good"].error is None

@@ -99,7 +99,7 @@ def test_the_last_positions_of_a_256k_context(architecture):
         blocks = engine.model.forward(
             [Segment(state, tokens, start, context, start, start)], True, lambda _: None
         )
-        logits = np.concatenate([block for _, block in blocks])
+        logits = np.concatenate([engine.model.backend.download(block) for _, block in blocks])
     assert np.abs(logits - expected).max() <= LARGEST_ERROR
     assert min(overseer.agreement("experts"), overseer.agreement("entries")) >= 0.995
 

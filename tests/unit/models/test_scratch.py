@@ -56,7 +56,7 @@ def run_pass(engine, lengths, every_logit, cancel_at=None):
         pulses.append(None)
         segments[0].cancelled |= len(pulses) == cancel_at
 
-    rows = sum(len(block) for _, block in model.forward(segments, max(lengths) > 1, pulse))
+    rows = sum(block.rows for _, block in model.forward(segments, max(lengths) > 1, pulse))
     assert rows == sum(each.stop - each.first_logit for each in segments if not each.cancelled)
 
 
