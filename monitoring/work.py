@@ -8,6 +8,7 @@ from typing import get_args
 from prometheus_client import Histogram
 from prometheus_client.registry import Collector
 
+from haloq.api.wire.flags import MEANINGS
 from haloq.api.wire.results import Result
 from haloq.api.wire.status import Worker, WorkerState
 from haloq.monitoring.families import Metrics, counter, gauge
@@ -70,11 +71,13 @@ class WorkMetrics(Collector):
         self.vitals = vitals
         self._stall_seconds = stall_seconds
         self._outcomes = Counter(dict.fromkeys(_OUTCOMES, 0))
+        self._flags = Counter(dict.fromkeys(MEANINGS, 0))
         self._wait = _histogram("haloq_request_wait_seconds", "From a batch's submission to the lease.")
         self._duration = _histogram("haloq_request_duration_seconds", "From the lease to the stored result.")
 
     def count(self, result: Result, wait_seconds: float, duration_seconds: float) -> None:
         self._outcomes[outcome_of(result)] += 1
+        self._flags.update({flag.code for flag in result.flags})
         self._wait.observe(max(wait_seconds, 0))  # it spans two machines' clocks
         self._duration.observe(duration_seconds)
 
@@ -110,6 +113,7 @@ class WorkMetrics(Collector):
         yield gauge("haloq_worker_start_time_seconds", "When the worker started.", worker.started_at)
         yield gauge("haloq_engine_silent_seconds", "Since its last sign of progress.", self._silent_seconds())
         yield counter("haloq_requests_total", "Results stored.", self._outcomes, "outcome")
+        yield counter("haloq_flagged_answers_total", "Answers that should be looked at.", self._flags, "flag")
         for histogram in (self._wait, self._duration):
             for family in histogram.collect():
                 family.samples = [each for each in family.samples if not each.name.endswith("_created")]

@@ -12,7 +12,8 @@ from haloq.api.schedules.plan import FAILED, Plan, make_plan
 from haloq.api.schedules.schedule import Firing, Outcome
 from haloq.api.schedules.store import Charge, NotInChargeError
 from haloq.api.sources.feeding import BatchEndedError, Window
-from haloq.api.sources.sheet import Sheet
+from haloq.api.sources.layout import Layout
+from haloq.api.sources.outputs import format_of, format_writer
 from haloq.api.sources.submission import submit_items
 from haloq.api.store.batches import Batches
 from haloq.api.wire.errors import HaloqError, StoreError
@@ -42,7 +43,7 @@ def carry_out(charge: Charge, pause: Callable[[], None]) -> Outcome:
     batches = Batches(charge.schedules.connection)
     batch = _run_batch(charge, plan, batches, pause)
     path = _output_path(plan, charge.firing)
-    _write_atomically(path, _output(plan, batches.results(batch.id)))
+    _write_atomically(path, plan.layout, batches.results(batch.id))
     succeeded = _mark_done(charge, plan, batches.results(batch.id))
     batches.free_finished(batch.id)  # the next firing reads failed files again
     return Outcome(
@@ -81,15 +82,6 @@ def _output_path(plan: Plan, firing: Firing) -> Path:
     return Path(schedule.output) / f"{schedule.name}-{due:%Y%m%dT%H%M%SZ}-{firing.number}.{suffix}"
 
 
-def _output(plan: Plan, results: Iterable[Result]) -> Iterator[bytes]:
-    if plan.schedule.as_csv:
-        sheet = Sheet(plan.layout)
-        yield from map(sheet.add, results)
-        yield sheet.end()
-    else:
-        yield from map(Result.output_line, results)
-
-
 def _create_output(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -99,11 +91,13 @@ def _create_output(folder: Path) -> None:
         raise HaloqError(f"the output folder {folder} is read-only")
 
 
-def _write_atomically(path: Path, blocks: Iterable[bytes]) -> None:
+def _write_atomically(path: Path, layout: Layout, results: Iterable[Result]) -> None:
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         with partial.open("wb") as file:
-            file.writelines(blocks)
+            with format_writer(file, layout, format_of(path.name)) as write:
+                for result in results:
+                    write(result)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from haloq.api.schedules.schedule import Schedule
 from haloq.api.schedules.settling import being_written
 from haloq.api.sources.folder import File, FolderSource
+from haloq.api.sources.layout import Layout
 from haloq.api.sources.questions import Asking, Question
-from haloq.api.sources.sheet import Layout
 from haloq.api.sources.subjects import QuestionSource, Subject
 from haloq.api.store.records import pack, unpack
 from haloq.api.wire.errors import RequestError

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from haloq.api.documents.content import MAX_FILE_BYTES, Image
 from haloq.api.documents.reader import DocumentReader
+from haloq.api.sources.layout import Layout
 from haloq.api.sources.questions import Asking, Question
-from haloq.api.sources.sheet import Layout
 from haloq.api.sources.subjects import QuestionSource, Subject
 from haloq.api.wire.source import BadLine, Request
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from haloq.api.documents.encodings import check_encoding
 from haloq.api.sources.jsonl import JsonlSource
+from haloq.api.sources.layout import Layout
 from haloq.api.sources.listing import is_pattern, list_files
 from haloq.api.sources.questions import Asking, Question
-from haloq.api.sources.sheet import Layout
 from haloq.api.sources.subjects import QuestionSource
 from haloq.api.wire.errors import HaloqError
 from haloq.api.wire.source import BadLine, Request, Source, SourceSize

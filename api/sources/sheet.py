@@ -1,146 +1,165 @@
-"""Results as a CSV that a person can open: a row for each file or input row, a column for each answer."""
+"""Results as rows: one for each file or input row, with a cell for each answer."""
 
-import csv
-import io
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from haloq.api.sources.layout import EVIDENCE_KINDS, Layout
+from haloq.api.wire.answer_fields import WHOLE_ANSWER, FieldPath, Json, field_names
 from haloq.api.wire.results import Result
-
-_MOST_LEVELS = 3  # objects nested deeper stay JSON in one cell
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?%?")
-# Also after a semicolon or a tab, where a spreadsheet that expects another delimiter starts a cell.
-_FORMULA = re.compile(r'^(?=[\s\x00-\x1f"]*[=+\-@\uff1d\uff0b\uff0d\uff20])|(?<=[;\t])(?="*[=+\-@])')
-
-FieldPath = list[str]  # the keys that lead to a value in a JSON answer; none for the whole answer
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The columns of a source's results. The default suits JSONL."""
-
-    key: str = "custom_id"
-    columns: Sequence[str] = ()  # those of an input table
-    answers: Mapping[str, Sequence[FieldPath]] = field(default_factory=lambda: {"answer": [[]]})
-
-    @classmethod
-    def of(cls, key: str, columns: Sequence[str], schemas: Mapping[str, dict[str, Any] | None]) -> "Layout":
-        return cls(key, columns, {name: list(_paths(rules, rules, [])) for name, rules in schemas.items()})
-
-    def header(self) -> list[str]:
-        answers = [
-            ".".join([name, *path] if len(self.answers) > 1 or not path else path)
-            for name, paths in self.answers.items()
-            for path in paths
-        ]
-        # Where names clash, haloq's own keep theirs, since scripts look for them.
-        key, status, notes, *rest = distinct([self.key, "status", "notes", *self.columns, *answers])
-        return [key, *rest, status, notes]
+class Field:
+    text: str  # empty for null, and for no answer
+    evidence: Json | None = None  # as in the response
+    flags: tuple[str, ...] = ()
 
 
-def distinct(names: Iterable[str]) -> list[str]:
-    taken: dict[str, None] = {}
-    for name in names:
-        candidates = (name if number == 1 else f"{name} ({number})" for number in range(1, len(taken) + 2))
-        taken[next(candidate for candidate in candidates if candidate not in taken)] = None
-    return list(taken)
+@dataclass(frozen=True)
+class Row:
+    key: str
+    inputs: list[str]  # as `Layout.columns`
+    fields: list[Field]  # as `Layout.fields()`
+    status: str
+    notes: list[str]
+
+    def cells(self, layout: Layout) -> list[str]:
+        """As `layout.all_columns()`."""
+        cells = [self.key, *self.inputs]
+        for field in self.fields:
+            cells.append(field.text)
+            if layout.evidence:
+                cells += [cell_text((field.evidence or {}).get(name)) for name in EVIDENCE_KINDS]
+        return [*cells, self.status, "\n".join(self.notes)]
+
+
+def rows_of(layout: Layout, results: Iterable[Result]) -> Iterator[Row]:
+    sheet = Sheet(layout)
+    for result in results:
+        yield from sheet.add(result)
+    yield from sheet.end()
 
 
 class Sheet:
-    """Give it the results in input order. Each call returns the bytes that are ready."""
+    """Give it the results in input order. Each call returns the rows that are ready."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self._names = {question: field_names(paths) for question, paths in layout.answers.items()}
         self._row: dict[str, Result] = {}  # by question
-        # Without the mark, Excel assumes a code page.
-        self._header = "\ufeff".encode() + _line(layout.header())
+        self._first_model: tuple[str, str] | None = None
 
-    def add(self, result: Result) -> bytes:
+    def add(self, result: Result) -> list[Row]:
         earlier = next(iter(self._row.values()), None)
-        ready = self.end() if earlier and self._key(earlier) != self._key(result) else b""
-        self._row[(result.label or {}).get("question", "answer")] = result
-        return ready + (self.end() if len(self._row) == len(self._layout.answers) else b"")
+        ready = self.end() if earlier and self._key(earlier) != self._key(result) else []
+        label = result.label or {}
+        self._row[label.get("question", WHOLE_ANSWER)] = result
+        expected = len(self._layout.answers) - len(label.get("unchanged", ()))
+        return ready + (self.end() if len(self._row) == expected else [])
 
-    def end(self) -> bytes:
-        header, self._header = self._header, b""
+    def end(self) -> list[Row]:
         results, self._row = self._row, {}
-        return header + (self._line(results) if results else b"")
+        return [self._make_row(results)] if results else []
 
-    def _line(self, results: dict[str, Result]) -> bytes:
+    def _make_row(self, results: dict[str, Result]) -> Row:
         first = next(iter(results.values()))
         label = first.label or {}
-        cells = [self._key(first), *(label.get("columns", {}).get(name) for name in self._layout.columns)]
+        fields: list[Field] = []
         remarks: dict[str, list[str]] = {note: [] for note in label.get("notes", [])}
-        for name, paths in self._layout.answers.items():
-            values, own_remarks = _answer_cells(results.get(name), paths)
-            cells += values
-            for remark in own_remarks:
-                remarks.setdefault(remark, []).append(name)
+        unanswered = False
+        for question, paths in self._layout.answers.items():
+            result = results.get(question)
+            own = [Field("")] * len(paths)
+            if result and result.body:
+                own, own_remarks = self._answer(question, result, result.body)
+            elif result and result.failure:
+                own_remarks = [result.error_message or ""]
+            elif question in label.get("unchanged", ()):
+                own_remarks = ["unchanged, so its answer is in an earlier file"]
+            else:
+                own_remarks, unanswered = ["not answered yet"], True
+            fields += own
+            for remark in dict.fromkeys(own_remarks):
+                remarks.setdefault(remark, []).append(question)
         notes = [
             remark if len(names) in (0, len(self._layout.answers)) else f"{', '.join(names)}: {remark}"
             for remark, names in remarks.items()
         ]
-        return _line([*cells, self._status(list(results.values())), "\n".join(notes)])
+        inputs = [label.get("columns", {}).get(name, "") for name in self._layout.columns]
+        status = _status(list(results.values()), unanswered)
+        return Row(cell_text(self._key(first)), inputs, fields, status, notes)
 
     def _key(self, result: Result) -> Any:
         return result.label[self._layout.key] if result.label else result.custom_id
 
-    def _status(self, results: list[Result]) -> str:
-        if any(result.failure for result in results):
-            return "error"
-        if any(result.cut_off for result in results):
-            return "cut off"
-        return "ok" if len(results) == len(self._layout.answers) else "unfinished"
+    def _answer(self, question: str, result: Result, body: Json) -> tuple[list[Field], list[str]]:
+        """With remarks, which also take whatever has no column."""
+        paths, names = self._layout.answers[question], self._names[question]
+        remarks = [*_remarks(result, body), *self._other_model(body)]
+        values: list[Any] = [None] * len(paths)
+        if paths[0] or question in self._layout.answer_kinds:
+            try:
+                answer = parse_answer(result.text or "")
+            except (ValueError, RecursionError):
+                remarks.append(f"the answer so far: {result.text}")
+            else:
+                values = [_take(answer, path) for path in paths] if paths[0] else [answer]
+                remarks += [f"also in the answer: {cell_text(answer)}"] if paths[0] and answer else []
+        else:
+            message = body["choices"][0].get("message", {})
+            values = [(result.text or "").strip(" ") or message.get("tool_calls")]
+        evidence, flags = body.get("evidence", {}), result.flags
+        fields = []
+        for name, path, value in zip(names, paths, values, strict=True):
+            own = (flag.code for flag in flags if not path or flag.field in (None, name))
+            fields.append(Field(cell_text(value), evidence.get(name), tuple(own)))
+        return fields, remarks
+
+    def _other_model(self, body: Json) -> list[str]:
+        """Rows are written as they come, so the first answer is the one that the others are held against."""
+        model = (body.get("model", ""), body.get("system_fingerprint", ""))
+        self._first_model = first = self._first_model or model
+        if model[1] == first[1]:
+            return []
+        return [
+            "answered by another model or build than the first row: {} ({}), not {} ({})".format(
+                *model, *first
+            )
+        ]
 
 
-def _paths(schema: Any, root: Any, path: FieldPath) -> Iterator[FieldPath]:
-    reference = schema.get("$ref") if isinstance(schema, dict) else None
-    if isinstance(reference, str) and reference.startswith("#/"):
-        schema = root
-        for step in reference.split("/")[1:]:
-            schema = schema.get(step) if isinstance(schema, dict) else None
-    properties = schema.get("properties") if isinstance(schema, dict) else None
-    if isinstance(properties, dict) and properties and len(path) < _MOST_LEVELS:
-        for name, child in properties.items():
-            yield from _paths(child, root, [*path, name])
-    else:
-        yield path
+def _status(results: list[Result], unanswered: bool) -> str:
+    if any(result.failure for result in results):
+        return "error"
+    if any(result.cut_off for result in results):
+        return "cut off"
+    if unanswered:
+        return "unfinished"
+    return "flagged" if any(result.flags for result in results) else "ok"
 
 
-def _answer_cells(result: Result | None, paths: Sequence[FieldPath]) -> tuple[list[Any], list[str]]:
-    """With remarks, which also take whatever has no column."""
-    empty = [None] * len(paths)
-    if result is None or result.body is None:
-        return empty, [result.error_message or "" if result else "not answered yet"]
-    remarks = []
-    if split := result.body.get("split"):
-        remarks.append(f"too long for the context, so answered in {split['parts']} parts and combined")
+def _remarks(result: Result, body: Json) -> Iterator[str]:
+    if split := body.get("split"):
+        yield f"too long for the context, so answered in {split['parts']} parts and combined"
     if result.cut_off:
-        remarks.append("cut off at the token limit")
-    choices = result.body["choices"]
-    if len(choices) > 1:
-        remarks.append(f"the first of {len(choices)} answers: JSONL results have them all")
-    if not paths[0]:
-        return [(result.text or "").strip(" ") or choices[0].get("message", {}).get("tool_calls")], remarks
-    try:
-        # Numbers keep the spelling that the model gave them.
-        answer = json.loads(result.text or "", parse_float=_Decimal)
-    except (ValueError, RecursionError):
-        return empty, [*remarks, f"the answer so far: {result.text}"]
-    values = [_take(answer, path) for path in paths]
-    return values, remarks + ([f"also in the answer: {_text(answer)}"] if answer else [])
+        yield "cut off at the token limit"
+    if len(body["choices"]) > 1:
+        yield f"the first of {len(body['choices'])} answers: JSONL results have them all"
+    yield from map(str, result.flags)
+    evidence = body.get("evidence", {})
+    for note in dict.fromkeys(each["note"] for each in evidence.values() if each.get("note")):
+        names = [name for name, each in evidence.items() if each.get("note") == note]
+        yield note if len(names) == len(evidence) else f"{', '.join(names)}: {note}"
 
 
-class _Decimal(float):
-    spelling: str
+class _Number(str):
+    """Keeps the spelling that the model gave it, however many digits that has."""
 
-    def __new__(cls, spelling: str) -> "_Decimal":
-        number = super().__new__(cls, spelling)
-        number.spelling = spelling
-        return number
+
+def parse_answer(text: str) -> Any:
+    return json.loads(text, parse_float=_Number, parse_int=_Number)
 
 
 def _take(answer: Any, path: FieldPath) -> Any:
@@ -154,18 +173,20 @@ def _take(answer: Any, path: FieldPath) -> Any:
     return value
 
 
-def _text(value: Any) -> str:
+def cell_text(value: Any) -> str:
     if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, _Decimal):
-        return value.spelling
-    if isinstance(value, list) and all(isinstance(item, str) and ";" not in item for item in value):
+        return str(value or "")
+    if isinstance(value, list) and all(type(item) is str and ";" not in item for item in value):
         return "; ".join(value)
-    return json.dumps(value, ensure_ascii=False)
+    try:
+        return _json_text(value)
+    except RecursionError:
+        return "(nested too deeply for a cell: JSONL results have it)"
 
 
-def _line(values: Sequence[Any]) -> bytes:
-    texts = (_text(value).replace("\0", "\ufffd") for value in values)
-    line = io.StringIO()
-    csv.writer(line).writerow(text if _NUMBER.fullmatch(text) else _FORMULA.sub("'", text) for text in texts)
-    return line.getvalue().encode(errors="backslashreplace")
+def _json_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_json_text(key)}: {_json_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_json_text, value)) + "]"
+    return value if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)

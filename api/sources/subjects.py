@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Generic, TypeVar
 
+from haloq.api.sources.layout import Layout
 from haloq.api.sources.questions import Asking, Json, Question
-from haloq.api.sources.sheet import Layout
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.source import ENDPOINTS, BadLine, Request, SourceSize
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from haloq.api.sources.layout import Layout
 from haloq.api.sources.questions import Asking, Question
-from haloq.api.sources.sheet import Layout, distinct
 from haloq.api.sources.subjects import QuestionSource, Subject
 from haloq.api.sources.table_file import Record, TableFile, column_key
+from haloq.api.wire.answer_fields import distinct
 from haloq.api.wire.errors import HaloqError, RequestError
 from haloq.api.wire.source import Request
 

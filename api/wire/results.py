@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from haloq.api.wire.errors import RequestError
+from haloq.api.wire.flags import EMPTY, REPETITION, Flag
 from haloq.api.wire.source import BadLine, Request
 
 
@@ -56,7 +57,19 @@ class Result:
         if self.body is None:
             return False
         in_a_part = bool(self.body.get("split", {}).get("cut_off"))
-        return in_a_part or any(choice["finish_reason"] == "length" for choice in self.body["choices"])
+        ended = sum(choice["finish_reason"] == "length" for choice in self.body["choices"])
+        return in_a_part or ended > sum(flag["code"] == REPETITION for flag in self.body.get("flags", ()))
+
+    @property
+    def flags(self) -> list[Flag]:
+        """Why an answer should be looked at, other than that it was cut off."""
+        if self.body is None:
+            return []
+        flags = [Flag(flag["code"], flag.get("field")) for flag in self.body.get("flags", ())]
+        calls = self.body["choices"][0].get("message", {}).get("tool_calls")
+        if not (calls or self.cut_off) and (self.text or "").strip() in ("", '""'):
+            flags.append(Flag(EMPTY))
+        return list(dict.fromkeys(flags))
 
     @property
     def error_message(self) -> str | None:
@@ -69,10 +82,12 @@ class Result:
         """What this result adds to its batch's counts."""
         if self.body is None:
             return {"failed": 1, f"error:{self.failure and self.failure.code}": 1}
-        usage = self.body["usage"]
+        usage, flags = self.body["usage"], {f"flag:{flag.code}": 1 for flag in self.flags}
         return {
             "succeeded": 1,
             "cut_off": int(self.cut_off),
+            "flagged": int(bool(flags)),
+            **flags,
             "prompt_tokens": usage["prompt_tokens"],
             "completion_tokens": usage["completion_tokens"],
             "cached_tokens": usage.get("prompt_tokens_details", {}).get("cached_tokens", 0),

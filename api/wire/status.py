@@ -19,13 +19,20 @@ class Counts:
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     errors: dict[str, int] = field(default_factory=dict)  # failures by code, the commonest first
+    flagged: int = 0  # succeeded, but should be looked at
+    flags: dict[str, int] = field(default_factory=dict)  # of those, by code
 
     @classmethod
     def of_tally(cls, tally: Mapping[str, Any]) -> "Counts":
-        errors = {name[6:]: int(tally[name]) for name in tally if name.startswith("error:")}
-        numbers = {name: int(tally.get(name, 0)) for name in cls.__annotations__ if name != "errors"}
-        ranked = sorted(errors.items(), key=lambda item: (-item[1], item[0]))
-        return cls(**numbers, errors={code: count for code, count in ranked if count})
+        def by_code(prefix: str) -> dict[str, int]:
+            counts = {
+                name.removeprefix(prefix): int(tally[name]) for name in tally if name.startswith(prefix)
+            }
+            ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+            return {code: count for code, count in ranked if count}
+
+        numbers = {name: int(tally.get(name, 0)) for name, kind in cls.__annotations__.items() if kind is int}
+        return cls(**numbers, errors=by_code("error:"), flags=by_code("flag:"))
 
     @property
     def done(self) -> int:

@@ -3,13 +3,15 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from haloq.api.sources.sheet import Layout, Sheet
+from haloq.api.sources.layout import Layout
+from haloq.api.sources.outputs import format_of, format_writer
 from haloq.api.wire.errors import HaloqError
 from haloq.api.wire.results import Result
+from haloq.worker.cli.terminal import say
 
 STANDARD_OUTPUT = "-"
 
@@ -21,8 +23,9 @@ def is_stream(output: str) -> bool:
     return output == STANDARD_OUTPUT or is_descriptor or path.is_fifo() or path.is_char_device()
 
 
-def check_output(output: str, sources: Sequence[str] = ()) -> None:
+def check_output(output: str, sources: Sequence[str] = (), as_csv: bool = False) -> None:
     """Finds now what would otherwise fail after hours of work."""
+    format_of(output, as_csv)
     if is_stream(output):
         return
     path = Path(output).resolve()
@@ -46,19 +49,25 @@ def _is_model(path: Path) -> bool:
 @contextmanager
 def result_writer(output: str, layout: Layout, as_csv: bool = False) -> Iterator[Callable[[Result], None]]:
     """Until the block ends without an error, the lines so far are in FILE.partial."""
-    with _open(output) as file:
+    models: dict[str, str] = {}  # by fingerprint
+    with _open(output) as file, ExitStack() as stack:
+        with _worded(output):
+            write = stack.enter_context(format_writer(file, layout, format_of(output, as_csv)))
 
-        def put(data: bytes) -> None:
+        def put(result: Result) -> None:
+            if result.body:
+                models.setdefault(result.body["system_fingerprint"], result.body["model"])
             with _worded(output):
-                file.write(data)
+                write(result)
                 file.flush()
 
-        if as_csv or output.lower().endswith(".csv"):
-            sheet = Sheet(layout)
-            yield lambda result: put(sheet.add(result))
-            put(sheet.end())
-        else:
-            yield lambda result: put(result.output_line())
+        yield put
+        with _worded(output):
+            stack.close()
+            file.flush()
+    if len(models) > 1:
+        named = ", ".join(f"{model} ({fingerprint})" for fingerprint, model in models.items())
+        say(f"warning: the answers are from {len(models)} different models or builds: {named}")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Self
 
+from haloq.api.wire.flags import MEANINGS
 from haloq.api.wire.status import Counts, Worker
 from haloq.worker.cli.terminal import say
 from haloq.worker.cli.units import format_duration
@@ -100,6 +101,9 @@ def summary(counts: Counts, total: int, examples: Mapping[str, str]) -> list[str
     ]
     if counts.cut_off:
         lines.append(f"cut off at the token limit: {counts.cut_off:,}. Raise max_tokens for whole answers")
+    if counts.flagged:
+        reasons = "; ".join(f"{MEANINGS.get(code, code)} ({count:,})" for code, count in counts.flags.items())
+        lines.append(f"flagged: {counts.flagged:,}. {reasons[:1].upper()}{reasons[1:]}")
     if counts.errors:
         code, count = next(iter(counts.errors.items()))
         example = f", as in {examples[code]}" if code in examples else ""

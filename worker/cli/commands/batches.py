@@ -45,7 +45,7 @@ def submit(
     from haloq.worker.cli.watching import Watcher
 
     if output:
-        check_output(output, source.places)
+        check_output(output, source.places, as_csv)
     elif as_csv:
         raise HaloqError("--csv goes with --output. `haloq results --csv` can also write it later")
     requests, batches, wait = source.open(output), _batches(redis), wait or output is not None
@@ -174,7 +174,7 @@ def _batches(redis_url: str) -> "Batches":
 
 def _write_results(batches: "Batches", batch: "Batch", output: str, as_csv: bool) -> tuple[int, int]:
     """Returns how many were written, and how many of them are failures."""
-    from haloq.api.sources.sheet import Layout
+    from haloq.api.sources.layout import Layout
     from haloq.worker.cli.output import result_writer
 
     written = failed = 0

@@ -46,7 +46,7 @@ def run(
     from haloq.worker.service.local.run import run_batch
 
     began = time.monotonic()
-    check_output(output, source.places)
+    check_output(output, source.places, as_csv)
     requests = source.open(output)
     settings = checkpoints.applied_to(engine.settings())
     name = f"the results of {source.name}" if is_stream(output) else Path(output).resolve()
