@@ -1,15 +1,25 @@
 // Number formats and the plain view of a matrix. Free of library headers, so GPU kernels can include it.
 #pragma once
 
-namespace haloq {
+#include "fp4.h"
+#include "iq1.h"
+#include "iq2.h"
+#include "iq3.h"
+#include "iq4.h"
+#include "k_quants.h"
+#include "linear.h"
 
-using i8 = signed char;
-using u8 = unsigned char;
-using u16 = unsigned short;
-using i32 = int;
-using u32 = unsigned;
-using i64 = long long;
-using u64 = unsigned long long;
+// GGUF's block formats for weights, each named as its descriptor. All other lists of them derive from this.
+// clang-format off
+#define HALOQ_QUANTISED_TYPES(X) \
+  X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) \
+  X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) \
+  X(IQ1_S) X(IQ1_M) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(IQ4_NL) X(IQ4_XS) \
+  X(MXFP4) X(NVFP4)
+// clang-format on
+#define HALOQ_WEIGHT_TYPES(X) X(F32) X(F16) X(BF16) HALOQ_QUANTISED_TYPES(X)
+
+namespace haloq {
 
 enum class Type : i32 {
   U8,
@@ -19,12 +29,9 @@ enum class Type : i32 {
   F16,
   BF16,
 
-  // GGUF's block formats for weights.
-  Q8_0,
-  Q2_K,
-  Q4_K,
-  Q6_K,
-  IQ2_XXS,
+#define HALOQ_NAME(name) name,
+  HALOQ_QUANTISED_TYPES(HALOQ_NAME)
+#undef HALOQ_NAME
 
   // Packed rows of sequence state: all the codes, then all the scales, then padding to four bytes. A value is
   // its code times its block's scale. E2M1 codes come in groups of 16 bytes: the low nibbles are 16 values
@@ -36,18 +43,44 @@ enum class Type : i32 {
               // 64
 };
 
-#define HALOQ_WEIGHT_TYPES(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q2_K) X(Q4_K) X(Q6_K) X(IQ2_XXS)
+// The descriptor of a quantised type.
+template <Type type>
+struct Format;
+#define HALOQ_DESCRIBE(name) \
+  template <>                \
+  struct Format<Type::name> : formats::name {};
+HALOQ_QUANTISED_TYPES(HALOQ_DESCRIBE)
+#undef HALOQ_DESCRIBE
 
 constexpr int kBf16Tail = 64;
 
 constexpr bool is_float(Type type) { return type >= Type::F32 && type <= Type::BF16; }
-constexpr bool is_quantised(Type type) { return type >= Type::Q8_0 && type <= Type::IQ2_XXS; }
+constexpr bool is_quantised(Type type) { return type > Type::BF16 && type < Type::E4M3_32; }
 constexpr bool is_packed(Type type) { return type >= Type::E4M3_32; }
 
 // The width of a row must be a multiple of this.
 constexpr i64 block_values(Type type) {
-  if (type == Type::Q8_0 || type == Type::E4M3_32 || type == Type::E2M1_16) return 32;
-  return is_packed(type) ? 64 : is_quantised(type) ? 256 : 1;
+  switch (type) {
+    case Type::U8:
+    case Type::I32:
+    case Type::I64:
+    case Type::F32:
+    case Type::F16:
+    case Type::BF16:
+      return 1;
+    case Type::E4M3_32:
+    case Type::E2M1_16:
+      return 32;
+    case Type::E2M1_32:
+    case Type::E4M3_TAIL:
+      return 64;
+#define HALOQ_CASE(name) \
+  case Type::name:       \
+    return formats::name::kValues;
+      HALOQ_QUANTISED_TYPES(HALOQ_CASE)
+#undef HALOQ_CASE
+  }
+  __builtin_unreachable();
 }
 
 constexpr i64 row_bytes(Type type, i64 width) {
@@ -62,16 +95,6 @@ constexpr i64 row_bytes(Type type, i64 width) {
       return width * 4;
     case Type::I64:
       return width * 8;
-    case Type::Q8_0:
-      return width / 32 * 34;
-    case Type::Q2_K:
-      return width / 256 * 84;
-    case Type::Q4_K:
-      return width / 256 * 144;
-    case Type::Q6_K:
-      return width / 256 * 210;
-    case Type::IQ2_XXS:
-      return width / 256 * 66;
     case Type::E4M3_32:
       return (width + width / 32 + 3) & ~3;
     case Type::E2M1_16:
@@ -80,8 +103,13 @@ constexpr i64 row_bytes(Type type, i64 width) {
       return (width / 2 + width / 32 + 3) & ~3;
     case Type::E4M3_TAIL:
       return (width + kBf16Tail + (width - kBf16Tail) / 64 + 3) & ~3;
+#define HALOQ_CASE(name) \
+  case Type::name:       \
+    return width / formats::name::kValues * formats::name::kBytes;
+      HALOQ_QUANTISED_TYPES(HALOQ_CASE)
+#undef HALOQ_CASE
   }
-  return 0;
+  __builtin_unreachable();
 }
 
 // Rows in a back end's memory. An optional operand that is absent has no data.

@@ -1,9 +1,9 @@
 # The gfx1151 kernels, as one code object that lies beside the module which loads it.
-file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/* targets/*)
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/* targets/* ../formats/*.h ../formats/grids/*)
 add_custom_command(
   OUTPUT gfx1151.hsaco
   COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/compile_kernels.py gfx1151.hsaco
-  DEPENDS ${kernel_sources} kernels.h ../formats/types.h ../operations.h ../formats/iq2_grid.h compile_kernels.py
+  DEPENDS ${kernel_sources} kernels.h ../operations.h compile_kernels.py
 )
 add_custom_target(kernels ALL DEPENDS gfx1151.hsaco)
 

@@ -120,7 +120,9 @@ DECLARE(experts_stage_hidden, Stage, 256)
 DECLARE(matmul_exact, Product, kExact.threads)
 #define DECLARE_PRODUCTS(type) \
   DECLARE(matmul_wide_##type, Product, kWide.threads) DECLARE(matmul_narrow_##type, Product, kNarrow.threads)
-HALOQ_WEIGHT_TYPES(DECLARE_PRODUCTS)
+// Other types go through matmul_exact.
+#define HALOQ_FAST_TYPES(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q2_K) X(Q4_K) X(Q6_K) X(IQ2_XXS)
+HALOQ_FAST_TYPES(DECLARE_PRODUCTS)
 DECLARE(store_keys, StoreKeys, 256)
 DECLARE(attention, Attention, 32)
 DECLARE(attention_exact, Attention, 32)

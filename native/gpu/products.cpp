@@ -18,7 +18,11 @@ constexpr i64 kMostExactMultiplies = i64{1} << 34;
 constexpr i64 kLeastWideWorkgroups = 16;
 
 // The choice depends on the weights alone, so a row's bits do not depend on its batch.
-bool is_fast(const Context& context, i64 width) { return !context.exact && width % 32 == 0; }
+bool is_fast(const Context& context, Type type, i64 width) {
+#define IS(name) type == Type::name ||
+  return (HALOQ_FAST_TYPES(IS) false) && !context.exact && width % 32 == 0;
+#undef IS
+}
 
 View staged_columns(bool fast, i64 width) {
   return fast ? columns_of(Type::F16, tiles(width, kNarrow.depth) * kNarrow.depth)
@@ -33,7 +37,7 @@ i64 most_rows(bool fast, i64 multiplies_per_row) {
 const Kernel<Product>& fast_kernel(Type type, bool wide) {
 #define CHOOSE(name) \
   if (type == Type::name) return wide ? kernel::matmul_wide_##name : kernel::matmul_narrow_##name;
-  HALOQ_WEIGHT_TYPES(CHOOSE)
+  HALOQ_FAST_TYPES(CHOOSE)
 #undef CHOOSE
   throw std::invalid_argument("not a type of weights");
 }
@@ -115,7 +119,7 @@ class PairRuns {
 
 void matmul(const Matmul& op, const Context& context) {
   const i64 width = op.weight.width, parts = op.x.width / width, outputs = op.weight.rows / parts;
-  const bool fast = is_fast(context, width);
+  const bool fast = is_fast(context, op.weight.type, width);
   View staged = staged_columns(fast, width), scales = columns_of(Type::F32, 1);
   const i64 room =
       share_workspace(context, std::max(most_rows(fast, outputs * width), parts), staged, scales);
@@ -138,8 +142,9 @@ void matmul(const Matmul& op, const Context& context) {
 void experts(const Experts& op, const Context& context) {
   Device& device = context.device;
   const i64 width = op.x.width, hidden_width = op.hidden_width;
-  View x = staged_columns(is_fast(context, width), width);
-  View hidden = staged_columns(is_fast(context, hidden_width), hidden_width);
+  View x =
+      staged_columns(is_fast(context, op.gate_type, width) && is_fast(context, op.up_type, width), width);
+  View hidden = staged_columns(is_fast(context, op.down_type, hidden_width), hidden_width);
   View gate = columns_of(Type::F32, hidden_width), up = gate, row_scales = columns_of(Type::F32, 1);
   const i64 room = share_workspace(context, most_rows(!context.exact, width * hidden_width), x, hidden, gate,
                                    up, row_scales);

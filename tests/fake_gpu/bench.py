@@ -79,7 +79,7 @@ def library(engine):
     headers = [
         *HERE.glob("runtime/*.h"),
         *HERE.glob(f"{folder}/*.h"),
-        NATIVE / "formats/types.h",
+        *sorted(NATIVE.glob("formats/**/*.h")),
         NATIVE / "gpu/runtime.h",
     ]
     if folder == "shim":

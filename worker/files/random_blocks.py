@@ -16,17 +16,34 @@ _POOL_VALUES = 2**16
 
 
 class _Scales(NamedTuple):
-    byte: int  # where a block's f16 scale is
     deviation: float  # of random codes at a scale of 1
+    byte: int = 0  # where a block's f16 scale is
     minimum_ratio: float = 0  # a second f16 follows, this many times the first, and centres the values
+    signed: bool = False  # the codes lean one way, so half of the scales are negative
 
 
 _SCALES = {
-    "Q8_0": _Scales(0, 73.9),
-    "Q2_K": _Scales(80, 13.9, 1.5),
-    "Q4_K": _Scales(0, 258.0, 7.5),
-    "Q6_K": _Scales(208, 1365.0),
-    "IQ2_XXS": _Scales(0, 54.0),
+    "Q8_0": _Scales(73.9),
+    "Q4_0": _Scales(4.64, signed=True),
+    "Q4_1": _Scales(4.61, 0, -7.5),
+    "Q5_0": _Scales(9.25, signed=True),
+    "Q5_1": _Scales(9.23, 0, -15.5),
+    "Q2_K": _Scales(13.9, 80, 1.5),
+    "Q3_K": _Scales(43.3, 108),
+    "Q4_K": _Scales(258.0, 0, 7.5),
+    "Q5_K": _Scales(527.0, 0, 15.5),
+    "Q6_K": _Scales(1365.0, 208),
+    "IQ1_S": _Scales(7.3),
+    "IQ1_M": _Scales(7.1),
+    "IQ2_XXS": _Scales(54.0),
+    "IQ2_XS": _Scales(56.1),
+    "IQ2_S": _Scales(56.4),
+    "IQ3_XXS": _Scales(142.0),
+    "IQ3_S": _Scales(140.0),
+    "IQ4_NL": _Scales(67.4, signed=True),
+    "IQ4_XS": _Scales(1260.0),
+    "MXFP4": _Scales(3.06),
+    "NVFP4": _Scales(2.93),
 }
 
 
@@ -80,11 +97,24 @@ def _random_blocks(random: np.random.Generator, type_name: str, count: int, devi
     data = _random_bytes(random, count // kind.block_values * kind.block_bytes)
     if type_name == "Q8_0":
         np.maximum(data.view(np.int8), -127, out=data.view(np.int8))  # no quantiser writes -128
-    halves = data.view(np.float16).reshape(-1, kind.block_bytes // 2)
-    scale = random.uniform(0.7, 1.3, len(halves)) * (deviation / scales.deviation)
-    halves[:, scales.byte // 2] = scale
-    if scales.minimum_ratio:
-        halves[:, scales.byte // 2 + 1] = scale * scales.minimum_ratio
+    blocks = data.reshape(-1, kind.block_bytes)
+    shape = (len(blocks), 4) if type_name == "NVFP4" else len(blocks)
+    scale = random.uniform(0.7, 1.3, shape) * (deviation / scales.deviation)
+    if scales.signed:
+        scale *= random.choice((-1, 1), shape)
+    if type_name == "MXFP4":
+        blocks[:, 0] = np.rint(np.log2(scale)) + 127
+    elif type_name == "NVFP4":
+        # E4M3 is the top of an f16 that is 256 times smaller.
+        blocks[:, :4] = (((scale / 256).astype(np.float16).view(np.uint16) + 64) >> 7).clip(1, 126)
+    elif type_name == "IQ1_M":
+        nibbles = scale.astype(np.float16).view(np.uint16)[:, None] >> np.arange(0, 16, 4) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+    else:
+        halves = blocks.view(np.float16)
+        halves[:, scales.byte // 2] = scale
+        if scales.minimum_ratio:
+            halves[:, scales.byte // 2 + 1] = scale * scales.minimum_ratio
     return data
 
 

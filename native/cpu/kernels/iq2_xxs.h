@@ -1,10 +1,11 @@
-// Expands IQ2_XXS, the format of most of a DeepSeek model's bytes, to centred codes.
+// With AVX-512, expands IQ2_XXS, the format of most of a DeepSeek model's bytes, with its grid in registers.
 #pragma once
 
 #include "cpu/kernels/panels.h"
-#include "formats/iq2_grid.h"
 
 namespace haloq::cpu::HALOQ_ISA {
+
+using formats::Iq2XxsGrid;
 
 template <class T, int kSize>
 struct alignas(64) Table {
@@ -23,10 +24,11 @@ constexpr u8 with_parity(int signs) { return signs | __builtin_parity(signs) << 
 
 // All the tables fit in registers, so a block of 16 rows takes about 50 instructions and no load.
 INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_scale) {
-  static constexpr Table<u8, 512> kGridHalves([](int i) { return kIq2Grid[i % 256] >> i / 256 * 8; });
+  static constexpr Table<u8, 512> kGridHalves(
+      [](int i) { return Iq2XxsGrid::kPoints[i % 256] >> i / 256 * 8; });
   static constexpr Table<u8, 128> kSigns(with_parity);
   static constexpr Table<u8, 128> kCodes(
-      [](int i) { return 64 + (i < 64 ? 1 : -1) * kIq2Magnitudes[i % 4 % 3]; });
+      [](int i) { return 64 + (i < 64 ? 1 : -1) * Iq2XxsGrid::kLevels[i % 4 % 3]; });
   const auto table = [](const u8* at, int part) { return load<__m512i>(at + 64 * part); };
   // Bit positions for the four bytes of each lane. Two lanes share 64 bits.
   const auto bits = [](u64 first, u64 step) {
@@ -56,30 +58,19 @@ INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_sc
 
 #else
 
-// A byte for each run: its seven stored sign bits, and an eighth that makes their number even.
-INLINE Words signs_of_runs(Words signs_and_scale) {
-  Words signs{};
-  UNROLL for (int run = 0; run < 4; ++run) signs |= signs_and_scale << run & 127 << 8 * run;
-  Words parity = signs ^ signs << 4;
-  parity ^= parity << 2;
-  return signs | ((parity ^ parity << 1) & 0x80808080);
-}
-
-#ifdef HALOQ_AVX512
-
 // The grid is looked up in registers, 16 bits at a time.
 INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_scale) {
   // By a nibble in which one of the two pairs of bits is zero.
-  static constexpr Table<u8, 64> kCodes([](int i) { return 64 + kIq2Magnitudes[(i | i >> 2) % 4 % 3]; });
+  static constexpr Table<u8, 64> kCodes([](int i) { return 64 + Iq2XxsGrid::kLevels[(i | i >> 2) % 4 % 3]; });
   const auto repeated = [](__m512i words, int byte) {
     return _mm512_shuffle_epi8(words, __m512i((lane_numbers() % 4 * 4 + byte) * 0x01010101));
   };
-  const __m512i signs = __m512i(signs_of_runs(signs_and_scale));
+  const __m512i signs = __m512i(formats::signs_of_sevens(signs_and_scale));
   UNROLL for (int odd = 0; odd < 2; ++odd) {
     const __m512i index = __m512i(indices >> 8 * odd);
     const auto quarter = [&](int first) {
-      return _mm512_permutex2var_epi16(load<__m512i>(kIq2Grid + first), index,
-                                       load<__m512i>(kIq2Grid + first + 32));
+      return _mm512_permutex2var_epi16(load<__m512i>(Iq2XxsGrid::kPoints + first), index,
+                                       load<__m512i>(Iq2XxsGrid::kPoints + first + 32));
     };
     const __mmask32 bit_6 = _mm512_test_epi16_mask(index, _mm512_set1_epi16(64));
     const __m512i runs = _mm512_mask_blend_epi16(_mm512_test_epi16_mask(index, _mm512_set1_epi16(128)),
@@ -97,49 +88,6 @@ INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_sc
   }
 }
 
-#else
-
-// Magnitudes are looked up row by row.
-INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_scale) {
-  static constexpr Table<u64, 256> kMagnitudes([](int index) {
-    u64 run = 0;
-    for (int i = 0; i < 8; ++i)
-      run |= static_cast<u64>(kIq2Magnitudes[kIq2Grid[index] >> 2 * i & 3]) << 8 * i;
-    return run;
-  });
-  const Words signs = signs_of_runs(signs_and_scale);
-  UNROLL for (int run = 0; run < 4; ++run) {
-    const auto of_lane = [&](int lane) { return kMagnitudes.at[indices[lane] >> 8 * run & 255]; };
-#ifdef HALOQ_AVX2
-    const auto four = [&](int first) {
-      const auto repeated = [&](int lane) { return _mm256_set1_epi64x(of_lane(first + lane)); };
-      return __m256(_mm256_blend_epi32(_mm256_blend_epi32(repeated(0), repeated(1), 0x0c),
-                                       _mm256_blend_epi32(repeated(4), repeated(5), 0xc0), 0xf0));
-    };
-    const __m256 a = four(0), b = four(2);
-    const __m256 halves[2] = {_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xdd)};
-    const Words own_signs =
-        Words(_mm256_shuffle_epi8(__m256i(signs), __m256i((lane_numbers() % 4 * 4 + run) * 0x01010101)));
-    UNROLL for (int half = 0; half < 2; ++half) {
-      // Any set bit carries a byte past 127, and so makes it negative.
-      const __m256i directions = __m256i((own_signs & 0x08040201u << 4 * half) + 0x7f7f7f7f);
-      block.codes[2 * run + half] =
-          Words(_mm256_add_epi8(_mm256_sign_epi8(__m256i(halves[half]), directions), _mm256_set1_epi8(64)));
-    }
-#else
-    typedef i8 Bytes __attribute__((vector_size(4 * kLanes)));
-    const Words own_signs = (signs >> 8 * run & 255) * 0x01010101;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const Words codes =
-          from_lanes<Words>([&](int lane) { return static_cast<u32>(of_lane(lane) >> 32 * half); });
-      const Bytes positive = Bytes(own_signs & 0x08040201u << 4 * half) == 0;
-      block.codes[2 * run + half] = Words(64 - ((Bytes(codes) ^ positive) - positive));
-    }
-#endif
-  }
-}
-
-#endif
 #endif
 
 }  // namespace haloq::cpu::HALOQ_ISA

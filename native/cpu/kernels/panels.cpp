@@ -1,7 +1,10 @@
-// One unpacker for each weight format. To add a format, write its unpacker and give it a `Coding`.
+// Unpacks any weight type by its descriptor. A few types that most bytes have add a tuned unpacker.
 #include "cpu/kernels/panels.h"
 
+#include "cpu/kernels/lane_reader.h"
+#ifdef HALOQ_AVX512
 #include "cpu/kernels/iq2_xxs.h"
+#endif
 
 namespace haloq::cpu::HALOQ_ISA {
 namespace {
@@ -22,11 +25,37 @@ struct Blocks {
 
 INLINE Words byte_of(const Words* words, int index) { return words[index / 4] >> index % 4 * 8 & 0xff; }
 
-INLINE void unpack_q8_0(Blocks out, const LaneRows& rows, i64 at) { read_q8_0(out.begin(0), rows, at); }
+template <Type kType>
+INLINE void unpack(Blocks out, const LaneRows& rows, i64 at) {
+  typedef u8 Bytes __attribute__((vector_size(4 * kLanes)));
+  using Described = Format<kType>;
+  constexpr Coding kCoding = coding_of<kType>();
+  constexpr u8 kOffset = kCoding == Coding::Full      ? kFullOffset
+                         : kCoding == Coding::Centred ? 64
+                         : Described::kHasMinimum     ? 0
+                                                      : Described::kLargestCode;
+  static_assert(kCoding == Coding::Full || Described::kLargestCode + kOffset < 128);
+  const LaneReader<Described> reader(rows, at);
+  ROLLED for (u32 index = 0; index < Described::kValues / kBlock; ++index) {
+    const auto run = Described::read(reader, index);
+    WeightBlock& block = out.begin(index);
+    UNROLL for (int i = 0; i < 8; ++i) block.codes[i] = Words(Bytes(run.codes[i]) + kOffset);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      if (half == 0 || kCoding == Coding::Split) block.scale[half] = run.scale[half];
+      if (kCoding != Coding::Affine && kCoding != Coding::Split) continue;
+      block.minimum[half] = Described::kHasMinimum ? run.minimum[half] : run.scale[half] * float{kOffset};
+    }
+  }
+}
 
-// 16 bytes with a 4-bit scale and minimum for each 16 values, 64 bytes of 2-bit codes, f16 scale, f16
-// minimum. A code times its small scale is at most 45, so the two are joined here.
-INLINE void unpack_q2_k(Blocks out, const LaneRows& rows, i64 at) {
+template <>
+INLINE void unpack<Type::Q8_0>(Blocks out, const LaneRows& rows, i64 at) {
+  read_q8_0(out.begin(0), rows, at);
+}
+
+// A code times its small scale is at most 45, so the two are joined here.
+template <>
+INLINE void unpack<Type::Q2_K>(Blocks out, const LaneRows& rows, i64 at) {
   typedef u16 Pairs __attribute__((vector_size(4 * kLanes)));
   const Floats scale = from_halves(rows.shorts_at(at + 80)), minimum = from_halves(rows.shorts_at(at + 82));
   Words small[8], codes[8];
@@ -46,50 +75,9 @@ INLINE void unpack_q2_k(Blocks out, const LaneRows& rows, i64 at) {
   }
 }
 
-// f16 scale, f16 minimum, 12 bytes with a 6-bit scale and minimum for each 32 values, 128 bytes of 4-bit
-// codes.
-INLINE void unpack_q4_k(Blocks out, const LaneRows& rows, i64 at) {
-  const Floats scale = from_halves(rows.shorts_at(at)), minimum = from_halves(rows.shorts_at(at + 2));
-  Words small[8], codes[8];
-  rows.transpose(at + 4, small);
-  UNROLL for (int index = 0; index < kInSuperBlock; ++index) {
-    if (index % 2 == 0) rows.transpose(at + 16 + 16 * index, codes);
-    WeightBlock& block = out.begin(index);
-    const Words here = byte_of(small, index), next = byte_of(small, index + 4);
-    block.scale[0] =
-        scale * to_floats(index < 4 ? here & 63 : (next & 15) | byte_of(small, index % 4) >> 6 << 4);
-    block.minimum[0] = block.minimum[1] =
-        minimum * to_floats(index < 4 ? next & 63 : next >> 4 | here >> 6 << 4);
-    UNROLL for (int i = 0; i < 8; ++i) block.codes[i] = codes[i] >> index % 2 * 4 & 15 * kEachByte;
-  }
-}
-
-// 128 bytes with the low 4 bits of the codes, 64 with the high 2, a signed scale for each 16 values, f16
-// scale.
-INLINE void unpack_q6_k(Blocks out, const LaneRows& rows, i64 at) {
-  const Floats scale = from_halves(rows.shorts_at(at + 208));
-  Words small[8], low[2][8], high[8];
-  rows.transpose(at + 176, small);
-  UNROLL for (int index = 0; index < kInSuperBlock; ++index) {
-    if (index % 4 == 0) {
-      rows.transpose(at + 16 * index, low[0]);
-      rows.transpose(at + 16 * index + 32, low[1]);
-      rows.transpose(at + 128 + 8 * index, high);
-    }
-    WeightBlock& block = out.begin(index);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      block.scale[half] = scale * to_floats(Ints(byte_of(small, 16 + 2 * index + half) << 24) >> 24);
-      block.minimum[half] = block.scale[half] * 32.0f;
-    }
-    UNROLL for (int i = 0; i < 8; ++i) {
-      block.codes[i] = (low[index % 2][i] >> index % 4 / 2 * 4 & 15 * kEachByte) |
-                       (high[i] >> index % 4 * 2 & 3 * kEachByte) << 4;
-    }
-  }
-}
-
-// f16 scale, then for each 32 values four grid indices and a word with 28 sign bits and a 4-bit scale.
-INLINE void unpack_iq2_xxs(Blocks out, const LaneRows& rows, i64 at) {
+#ifdef HALOQ_AVX512
+template <>
+INLINE void unpack<Type::IQ2_XXS>(Blocks out, const LaneRows& rows, i64 at) {
   const Floats scale = from_halves(rows.shorts_at(at)) * 0.125f;
   for (int first = 0; first < kInSuperBlock; first += 4) {
     Words words[8];
@@ -101,14 +89,16 @@ INLINE void unpack_iq2_xxs(Blocks out, const LaneRows& rows, i64 at) {
     }
   }
 }
+#endif
 
-template <Type kType, void kUnpack(Blocks, const LaneRows&, i64)>
-void unpack_all(WeightBlock* panel, const PanelRows& rows, i64 first, i64 columns, ReadAhead& shared_ahead) {
+template <Type kType>
+__attribute__((noinline)) void unpack_all(WeightBlock* panel, const PanelRows& rows, i64 first, i64 columns,
+                                          ReadAhead& shared_ahead) {
   ReadAhead ahead = shared_ahead;
   for (i64 column = 0; column < columns; column += block_values(kType)) {
-    for (int vector = 0; vector < kPanelVectors; ++vector) {
-      kUnpack({panel + column / kBlock * kPanelVectors + vector, ahead}, rows.vectors[vector],
-              row_bytes(kType, first + column));
+    ROLLED for (int vector = 0; vector < kPanelVectors; ++vector) {
+      unpack<kType>({panel + column / kBlock * kPanelVectors + vector, ahead}, rows.vectors[vector],
+                    row_bytes(kType, first + column));
     }
   }
   shared_ahead = ahead;
@@ -181,20 +171,7 @@ INLINE Floats half_e8m0(Words code) { return Floats((greater(code, Words(splat(1
 
 void unpack_blocks(WeightBlock* panel, const PanelRows& rows, Type type, i64 first, i64 columns,
                    ReadAhead& ahead) {
-  switch (type) {
-    case Type::Q8_0:
-      return unpack_all<Type::Q8_0, unpack_q8_0>(panel, rows, first, columns, ahead);
-    case Type::Q2_K:
-      return unpack_all<Type::Q2_K, unpack_q2_k>(panel, rows, first, columns, ahead);
-    case Type::Q4_K:
-      return unpack_all<Type::Q4_K, unpack_q4_k>(panel, rows, first, columns, ahead);
-    case Type::Q6_K:
-      return unpack_all<Type::Q6_K, unpack_q6_k>(panel, rows, first, columns, ahead);
-    case Type::IQ2_XXS:
-      return unpack_all<Type::IQ2_XXS, unpack_iq2_xxs>(panel, rows, first, columns, ahead);
-    default:
-      __builtin_trap();
-  }
+  with_quantised(type, [&](auto constant) { unpack_all<constant()>(panel, rows, first, columns, ahead); });
 }
 
 void unpack_floats(float* panel, const PanelRows& rows, Type type, i64 first, i64 columns, ReadAhead& ahead) {

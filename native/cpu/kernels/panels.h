@@ -9,7 +9,7 @@ namespace haloq::cpu::HALOQ_ISA {
 constexpr int kPanelVectors = 2;
 constexpr int kPanelRows = kPanelVectors * kLanes;
 constexpr int kBlock = 32;
-constexpr u32 kEachByte = 0x01010101;
+using formats::kEachByte;
 
 // How a block's codes stand for weights.
 enum class Coding {
@@ -19,10 +19,27 @@ enum class Coding {
   Split,    // scale[half] * code - minimum[half]
 };
 
-constexpr Coding coding_of(Type type) {
-  if (type == Type::Q8_0) return Coding::Full;
-  if (type == Type::Q2_K || type == Type::Q4_K) return Coding::Affine;
-  return type == Type::Q6_K ? Coding::Split : Coding::Centred;
+template <Type kType>
+constexpr Coding coding_of() {
+  using Described = Format<kType>;
+  if (kType == Type::Q2_K) return Coding::Affine;  // its unpacker joins the small scales to the codes
+  if (Described::kScaleValues < kBlock) return Coding::Split;
+  if (Described::kHasMinimum) return Coding::Affine;
+  return Described::kLargestCode < 64 ? Coding::Centred : Coding::Full;
+}
+
+// Calls work(std::integral_constant<Type, type>) for a quantised type.
+template <class Work>
+INLINE auto with_quantised(Type type, const Work& work) {
+#define CALL(name) \
+  if (type == Type::name) return work(std::integral_constant<Type, Type::name>{});
+  HALOQ_QUANTISED_TYPES(CALL)
+#undef CALL
+  __builtin_trap();
+}
+
+inline Coding coding_of(Type type) {
+  return with_quantised(type, [](auto constant) { return coding_of<constant()>(); });
 }
 
 // kBlock columns of kLanes rows. A panel has kPanelVectors of these for its first columns, then for the next.

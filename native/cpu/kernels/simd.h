@@ -32,6 +32,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define ROLLED _Pragma("GCC unroll 1")
 #ifdef __SANITIZE_ADDRESS__
 #define UNROLL  // a check in each copy of a loop's body takes minutes to compile
 #else
@@ -108,6 +109,7 @@ struct LaneRows {
   }
   // words[i] has the i-th four bytes from `offset` of each row.
   INLINE void transpose(i64 offset, Words words[8]) const;
+  INLINE void transpose_four(i64 offset, Words words[4]) const;
 };
 
 // Calls work(std::integral_constant<int, count>) for a count from 1 to kMost.
@@ -129,6 +131,8 @@ INLINE void with_constant(i64 count, const Work& work) {
 //   store_bytes               lanes in the range of a signed byte
 //   largest, total            across the lanes
 //   lanes_above               a bit for each lane that is greater
+//   look_up_nibbles           each byte, which is below 16, in a table of bytes
+//   look_up_words, _pairs     each lane in a table whose entries have one word, or two
 //   dot_small, dot_full       sum += 4 weight bytes . 4 input bytes, exactly. `dot_small` takes unsigned
 //                             weights below 128, and `dot_full` any signed ones, plus kFullOffset each
 #if defined(HALOQ_AVX512)

@@ -58,21 +58,40 @@ INLINE Ints dot_full(Ints sum, Words weights, Ints inputs) {
                    Ints(_mm256_sign_epi8(__m256i(inputs), __m256i(weights))));
 }
 
-INLINE void LaneRows::transpose(i64 offset, Words words[8]) const {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    __m256i rows[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      rows[i] = _mm256_set_m128i(load<__m128i>(row[i + 4] + offset + 16 * half),
-                                 load<__m128i>(row[i] + offset + 16 * half));
-    }
-    const __m256i low[2] = {_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpacklo_epi32(rows[2], rows[3])};
-    const __m256i high[2] = {_mm256_unpackhi_epi32(rows[0], rows[1]),
-                             _mm256_unpackhi_epi32(rows[2], rows[3])};
-    words[4 * half] = Words(_mm256_unpacklo_epi64(low[0], low[1]));
-    words[4 * half + 1] = Words(_mm256_unpackhi_epi64(low[0], low[1]));
-    words[4 * half + 2] = Words(_mm256_unpacklo_epi64(high[0], high[1]));
-    words[4 * half + 3] = Words(_mm256_unpackhi_epi64(high[0], high[1]));
+INLINE Words look_up_nibbles(const i8* table, Words nibbles) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(nibbles)));
+}
+INLINE Words look_up_words(const u32* table, Words index) {
+  return Words(_mm256_i32gather_epi32(reinterpret_cast<const i32*>(table), __m256i(index), 4));
+}
+INLINE void look_up_pairs(const u32* table, Words index, Words words[2]) {
+  const auto four = [&](int first) {
+    const auto repeated = [&](int lane) {
+      return _mm256_set1_epi64x(load<i64>(table + 2 * index[first + lane]));
+    };
+    return __m256(_mm256_blend_epi32(_mm256_blend_epi32(repeated(0), repeated(1), 0x0c),
+                                     _mm256_blend_epi32(repeated(4), repeated(5), 0xc0), 0xf0));
+  };
+  const __m256 a = four(0), b = four(2);
+  words[0] = Words(_mm256_shuffle_ps(a, b, 0x88));
+  words[1] = Words(_mm256_shuffle_ps(a, b, 0xdd));
+}
+
+INLINE void LaneRows::transpose_four(i64 offset, Words words[4]) const {
+  __m256i rows[4];
+  UNROLL for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm256_set_m128i(load<__m128i>(row[i + 4] + offset), load<__m128i>(row[i] + offset));
   }
+  const __m256i low[2] = {_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpacklo_epi32(rows[2], rows[3])};
+  const __m256i high[2] = {_mm256_unpackhi_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[2], rows[3])};
+  words[0] = Words(_mm256_unpacklo_epi64(low[0], low[1]));
+  words[1] = Words(_mm256_unpackhi_epi64(low[0], low[1]));
+  words[2] = Words(_mm256_unpacklo_epi64(high[0], high[1]));
+  words[3] = Words(_mm256_unpackhi_epi64(high[0], high[1]));
+}
+INLINE void LaneRows::transpose(i64 offset, Words words[8]) const {
+  transpose_four(offset, words);
+  transpose_four(offset + 16, words + 4);
 }
 
 }  // namespace haloq::cpu::avx2

@@ -59,6 +59,36 @@ INLINE Ints dot_full(Ints sum, Words weights, Ints inputs) {
 
 #endif
 
+INLINE Words look_up_nibbles(const i8* table, Words nibbles) {
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(nibbles)));
+}
+INLINE Words look_up_words(const u32* table, Words index) {
+  return Words(_mm512_i32gather_epi32(__m512i(index), table, 4));
+}
+INLINE void look_up_pairs(const u32* table, Words index, Words words[2]) {
+  const __m512i even = _mm512_i64gather_epi64(__m512i(index) & 0xffffffff, table, 8);
+  const __m512i odd = _mm512_i64gather_epi64(_mm512_srli_epi64(__m512i(index), 32), table, 8);
+  words[0] = Words(_mm512_mask_shuffle_epi32(even, 0xaaaa, odd, _MM_PERM_CCAA));
+  words[1] = Words(_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_DDBB));
+}
+
+INLINE void LaneRows::transpose_four(i64 offset, Words words[4]) const {
+  __m512i rows[4];
+  UNROLL for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm512_broadcast_i32x4(load<__m128i>(row[i] + offset));
+    UNROLL for (int part = 1; part < 4; ++part) {
+      rows[i] =
+          _mm512_mask_broadcast_i32x4(rows[i], 15 << 4 * part, load<__m128i>(row[i + 4 * part] + offset));
+    }
+  }
+  const __m512i low[2] = {_mm512_unpacklo_epi32(rows[0], rows[1]), _mm512_unpacklo_epi32(rows[2], rows[3])};
+  const __m512i high[2] = {_mm512_unpackhi_epi32(rows[0], rows[1]), _mm512_unpackhi_epi32(rows[2], rows[3])};
+  words[0] = Words(_mm512_unpacklo_epi64(low[0], low[1]));
+  words[1] = Words(_mm512_unpackhi_epi64(low[0], low[1]));
+  words[2] = Words(_mm512_unpacklo_epi64(high[0], high[1]));
+  words[3] = Words(_mm512_unpackhi_epi64(high[0], high[1]));
+}
+
 INLINE void LaneRows::transpose(i64 offset, Words words[8]) const {
   __m512i rows[8], pairs[8], quads[8];
   UNROLL for (int i = 0; i < 8; ++i) {

@@ -61,10 +61,27 @@ INLINE Ints dot_full(Ints sum, Words weights, Ints inputs) {
 }
 INLINE Ints dot_small(Ints sum, Words weights, Ints inputs) { return dot_full(sum, weights, inputs); }
 
-INLINE void LaneRows::transpose(i64 offset, Words words[8]) const {
-  for (int word = 0; word < 8; ++word) {
+INLINE Words look_up_nibbles(const i8* table, Words nibbles) {
+  typedef i8 Bytes __attribute__((vector_size(4 * kLanes)));
+  Bytes bytes = Bytes(nibbles);
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
+  return Words(bytes);
+}
+INLINE Words look_up_words(const u32* table, Words index) {
+  return from_lanes<Words>([&](int i) { return table[index[i]]; });
+}
+INLINE void look_up_pairs(const u32* table, Words index, Words words[2]) {
+  for (int half = 0; half < 2; ++half) words[half] = look_up_words(table + half, 2 * index);
+}
+
+INLINE void LaneRows::transpose_four(i64 offset, Words words[4]) const {
+  for (int word = 0; word < 4; ++word) {
     words[word] = from_lanes<Words>([&](int i) { return load<u32>(row[i] + offset + 4 * word); });
   }
+}
+INLINE void LaneRows::transpose(i64 offset, Words words[8]) const {
+  transpose_four(offset, words);
+  transpose_four(offset + 16, words + 4);
 }
 
 }  // namespace haloq::cpu::portable

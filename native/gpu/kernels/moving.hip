@@ -94,9 +94,11 @@ KERNEL(gather) {
   const Type type = op.table.type;
   const u8* row = op.table.row<u8>(op.ids ? *op.ids.row<i32>(grid_x()) : grid_x());
   const u32 width = op.out.width, end = min(width, (grid_y() + 1) * kChunk);
-  for (u32 i = grid_y() * kChunk + thread(); i < end; i += 256) {
-    op.out.row(grid_x())[i] =
-        is_packed(type) ? entry_at(type, row, width, i) : weight_at(type, row, width, i);
+  float* out = op.out.row(grid_x());
+  if (!is_quantised(type)) {
+    for (u32 i = grid_y() * kChunk + thread(); i < end; i += 256) out[i] = entry_at(type, row, width, i);
+  } else if (const u32 first = grid_y() * kChunk + 32 * thread(); first < end) {
+    for_run(type, row, width, first, [&](u32 i, float value) { out[first + i] = value; });
   }
 }
 

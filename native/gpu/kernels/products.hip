@@ -139,6 +139,6 @@ DEVICE void product(const Product& op) {
 #define DEFINE_PRODUCTS(type)                                    \
   KERNEL(matmul_wide_##type) { product<Type::type, kWide>(op); } \
   KERNEL(matmul_narrow_##type) { product<Type::type, kNarrow>(op); }
-HALOQ_WEIGHT_TYPES(DEFINE_PRODUCTS)
+HALOQ_FAST_TYPES(DEFINE_PRODUCTS)
 
 }  // namespace haloq::gpu

@@ -34,6 +34,16 @@ DEVICE u32x4 offset_codes(u32 first, u32 second, float scale, float least) {
                fma_halves(b[0], factor, offset), fma_halves(b[1], factor, offset)};
 }
 
+// The six-bit scale and minimum of one run of 32 in a Q4_K block, from the block's first 16 bytes.
+DEVICE u32x2 q4_k_factors(u32x4 head, u32 run) {
+  const u32 shift = run % 4 * 8, scale = head[1] >> shift, least = head[2] >> shift, low = head[3] >> shift;
+  if (run < 4) return u32x2{scale & 63, least & 63};
+  return u32x2{(low & 15) | (scale >> 2 & 48), (low >> 4 & 15) | (least >> 2 & 48)};
+}
+
+// Seven sign bits, and an eighth that makes their count even.
+constexpr u32 iq2_signs(u32 seven) { return seven | (__builtin_popcount(seven) & 1) << 7; }
+
 template <Type type>
 struct Run;
 
@@ -147,7 +157,8 @@ constexpr Iq2Words kIq2Words = [] {
   Iq2Words table{};
   for (u32 i = 0; i < 8; ++i) {
     const u32 shift = i % 2 * 16;
-    for (u32 j = 0; j < 256; ++j) table.words[j][i / 2] |= eighths[kIq2Grid[j] >> 2 * i & 3] << shift;
+    for (u32 j = 0; j < 256; ++j)
+      table.words[j][i / 2] |= eighths[formats::Iq2XxsGrid::kPoints[j] >> 2 * i & 3] << shift;
     for (u32 j = 0; j < 128; ++j) table.words[256 + j][i / 2] |= (iq2_signs(j) >> i & 1) << (15 + shift);
   }
   return table;

@@ -63,9 +63,10 @@ KERNEL(matmul_exact) {
     }
     barrier();
     f32x8 step[2] = {};
-    for (u32 i = 0; i < depth; ++i) {
-      const float weight = weight_at(op.weight.type, weights, width, start + i);
-      UNROLL for (int part = 0; part < 2; ++part) step[part] += tile.x[i][part] * weight;
+    ROLLED for (u32 run = 0; run < depth; run += 32) {
+      for_run(op.weight.type, weights, width, start + run, [&](u32 i, float weight) {
+        UNROLL for (int part = 0; part < 2; ++part) step[part] += tile.x[run + i][part] * weight;
+      });
     }
     UNROLL for (int part = 0; part < 2; ++part) sums[part] += step[part];
   }

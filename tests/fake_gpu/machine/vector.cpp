@@ -179,6 +179,7 @@ void add_vector_handlers(Handlers& handlers) {
       OP("v_or_b32", a | b, u32 a, u32 b),
       OP("v_xor_b32", a ^ b, u32 a, u32 b),
       OP("v_or3_b32", a | b | c, u32 a, u32 b, u32 c),
+      OP("v_xad_u32", (a ^ b) + c, u32 a, u32 b, u32 c),
       OP("v_and_or_b32", (a & b) | c, u32 a, u32 b, u32 c),
       OP("v_bfi_b32", (a & b) | (~a & c), u32 a, u32 b, u32 c),
       OP("v_lshlrev_b32", b << a % 32, u32 a, u32 b),
