@@ -5,7 +5,7 @@ import json
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 
@@ -16,7 +16,7 @@ from haloq.api.http.settings import ServerSettings
 from haloq.api.store.batches import Batches
 from haloq.api.store.files import Files
 from haloq.api.wire.errors import RequestError
-from haloq.api.wire.source import ENDPOINTS
+from haloq.api.wire.source import ENDPOINTS, full_url
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _RETRY_SECONDS = 1800  # OpenAI's client waits 10 minutes for an answer, and tries twice more
@@ -31,7 +31,7 @@ class _Expiry(BaseModel):
 class _Creation(BaseModel):
     model_config = ConfigDict(extra="forbid")
     input_file_id: str
-    endpoint: str
+    endpoint: Annotated[str, AfterValidator(full_url)]
     completion_window: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,4}[smhd]$")]
     metadata: Annotated[_Metadata, Field(max_length=16)] | None = None
     output_expires_after: _Expiry | None = None

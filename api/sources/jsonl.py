@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from haloq.api.wire.errors import HaloqError, RequestError
-from haloq.api.wire.source import ENDPOINTS, BadLine, Request, SourceSize, UnreadableSourceError
+from haloq.api.wire.source import ENDPOINTS, BadLine, Request, SourceSize, UnreadableSourceError, full_url
 
 MAX_LINE_CHARACTERS = 32 * 2**20
 MAX_NESTING = 100
@@ -172,11 +172,11 @@ def _url(fields: dict[str, Any], endpoints: tuple[str, ...]) -> str:
     if not isinstance(method, str) or method.upper() != "POST":
         raise RequestError("method must be POST", param="method")
     url = fields.get("url")
-    if not isinstance(url, str) or url not in endpoints:
+    if not isinstance(url, str) or full_url(url) not in endpoints:
         raise RequestError(
             f"url must be {' or '.join(endpoints)}, not {json.dumps(url)[:100]}", "invalid_url", "url"
         )
-    return url
+    return full_url(url)
 
 
 def _body(fields: dict[str, Any]) -> dict[str, Any]:

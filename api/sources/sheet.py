@@ -7,6 +7,7 @@ from typing import Any
 
 from haloq.api.sources.layout import EVIDENCE_KINDS, Layout
 from haloq.api.wire.answer_fields import WHOLE_ANSWER, FieldPath, Json, field_names
+from haloq.api.wire.responses_output import as_completion
 from haloq.api.wire.results import Result
 
 
@@ -73,7 +74,7 @@ class Sheet:
             result = results.get(question)
             own = [Field("")] * len(paths)
             if result and result.body:
-                own, own_remarks = self._answer(question, result, result.body)
+                own, own_remarks = self._answer(question, result, as_completion(result.body))
             elif result and result.failure:
                 own_remarks = [result.error_message or ""]
             elif question in label.get("unchanged", ()):
@@ -148,6 +149,7 @@ def _remarks(result: Result, body: Json) -> Iterator[str]:
     if len(body["choices"]) > 1:
         yield f"the first of {len(body['choices'])} answers: JSONL results have them all"
     yield from map(str, result.flags)
+    yield from body.get("warnings", ())
     evidence = body.get("evidence", {})
     for note in dict.fromkeys(each["note"] for each in evidence.values() if each.get("note")):
         names = [name for name, each in evidence.items() if each.get("note") == note]

@@ -12,7 +12,7 @@ from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.source import Request
 
 PAYLOAD_CHARACTERS = 8192
-_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 _Path = list[str | int]
 
@@ -92,7 +92,7 @@ def with_token_limit(record: bytes, max_tokens: int) -> bytes:
     body = fields["body"]
     # Kept from the first retry on, so that a later one can take back a limit that was too high.
     stated = fields.setdefault("limits", {name: body[name] for name in _LIMIT_FIELDS if body.get(name)})
-    for name in stated or ["max_tokens"]:
+    for name in stated or ["max_output_tokens" if "input" in body else "max_tokens"]:
         body[name] = max(max_tokens, stated.get(name, 0))
     return pack(fields)
 

@@ -11,6 +11,7 @@ CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_IMAGE = 1000
 LEAST_SHARED_CHARACTERS = 256
 REMEMBERED_PREFIXES = 2**15
+_PROMPT_FIELDS = ("messages", "prompt", "instructions", "input")
 _WITH_IMAGES = "\timages"  # a model's name is printable, and so has no tab
 
 
@@ -31,7 +32,7 @@ class Router:
         self._places: dict[bytes, int] = {}
 
     def route(self, request: Request, position: int) -> dict[str, Any]:
-        pieces = list(_pieces(request.body.get("messages") or request.body.get("prompt")))
+        pieces = list(_pieces([request.body.get(name) for name in _PROMPT_FIELDS]))
         text, with_images = "".join(pieces), any(isinstance(piece, _ImagePiece) for piece in pieces)
         queue = "" if self._any_worker else queue_name(request.body.get("model") or "", with_images)
         route = {"queue": queue, "order": position, "tokens": len(text) // CHARACTERS_PER_TOKEN + 1}
@@ -67,4 +68,4 @@ def _pieces(value: Any) -> Iterator[str]:
         digest = hashlib.sha256(json.dumps(value["image_url"]).encode()).hexdigest()
         yield _ImagePiece(digest.ljust(TOKENS_PER_IMAGE * CHARACTERS_PER_TOKEN))
     elif isinstance(value, dict):
-        yield from _pieces(value.get("content") or value.get("text"))
+        yield from _pieces(value.get("content") or value.get("text") or value.get("output"))

@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
-from haloq.api.wire.errors import RequestError
+from haloq.api.wire.dialects import in_own_words
+from haloq.api.wire.endpoints import CHAT_URL as CHAT_URL
+from haloq.api.wire.endpoints import COMPLETIONS_URL as COMPLETIONS_URL
+from haloq.api.wire.endpoints import endpoint_at
 from haloq.api.wire.fields import Fields, check_json, first_problem, invalid, printable, unsupported
 from haloq.api.wire.messages import Function, Message, Tool, ToolChoice
-
-CHAT_URL = "/v1/chat/completions"
-COMPLETIONS_URL = "/v1/completions"
 
 
 def _whole_number(value: Any) -> Any:
@@ -22,6 +22,7 @@ _Whole = BeforeValidator(_whole_number)
 _TokenLimit = Annotated[int, Field(ge=1), _Whole]
 _Alternatives = Annotated[int, Field(ge=0, le=20), _Whole]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
+_TokenIds = list[Annotated[int, Field(ge=0)]]
 _TokenKey = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,8})$")]
 
 
@@ -46,20 +47,41 @@ class Thinking(Fields):
     type: Literal["enabled", "disabled"]
 
 
+class Pattern(Fields):
+    """The whole answer is one of some texts, or matches a regular expression."""
+
+    regex: Annotated[str, Field(min_length=1, max_length=10_000)] | None = None
+    choice: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(min_length=1, max_length=1024)
+    ] = Field(default=[])
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("takes one of json, json_object, regex and choice")
+        return self
+
+
 class Body(Fields):
-    """What both endpoints take."""
+    """What chats and completions both take."""
 
     ignored = frozenset(
         {
+            "guided_decoding_backend",
             "metadata",
             "prediction",
+            "priority",
             "prompt_cache_key",
+            "prompt_cache_options",
             "prompt_cache_retention",
+            "request_id",
             "safety_identifier",
             "service_tier",
+            "spaces_between_special_tokens",
             "store",
             "stream_options",
             "user",
+            "user_security_context",
         }
     )
     model: str | None = None
@@ -83,6 +105,15 @@ class Body(Fields):
     response_format: ResponseFormat | None = None
     ignore_eos: bool = False
     stream: bool = False
+    # These are vLLM's.
+    structured_outputs: Pattern | None = None
+    min_tokens: Annotated[int, Field(ge=0), _Whole] = 0
+    stop_token_ids: Annotated[_TokenIds, Field(max_length=1024)] = Field(default=[])
+    allowed_token_ids: Annotated[_TokenIds, Field(min_length=1, max_length=2**18)] | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: _TokenLimit | None = None
+    return_token_ids: bool = False
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -95,9 +126,18 @@ class Body(Fields):
             raise unsupported("stream", "a batch cannot stream; remove the field")
         if self.max_tokens and self.max_tokens != self.token_limit:
             raise invalid("max_tokens", "differs from max_completion_tokens; give only one")
-        if self.ignore_eos and self.answer_schema is not None:
-            raise invalid("ignore_eos", "cannot go with a JSON response_format, which ends the answer")
+        if self.min_tokens > (self.token_limit or self.min_tokens):
+            raise invalid("min_tokens", "is above the token limit")
+        if self.structured_outputs and self.answer_schema is not None:
+            raise invalid("structured_outputs", "cannot go with a JSON response_format; give only one")
+        if self.structured_outputs or self.answer_schema is not None:
+            self._refuse_overruling("a JSON response_format or a pattern, which decides what is written")
         return self
+
+    def _refuse_overruling(self, grammar: str) -> None:
+        for name in ("ignore_eos", "min_tokens", "stop_token_ids", "allowed_token_ids"):
+            if getattr(self, name):
+                raise invalid(name, f"cannot go with {grammar}")
 
     @property
     def token_limit(self) -> int | None:
@@ -126,6 +166,7 @@ class ChatBody(Body):
     think_level: Annotated[int, Field(ge=0, le=100), _Whole] | None = None
     reasoning_budget: Annotated[int, Field(ge=0), _Whole] | None = None
     modalities: list[Literal["text"]] = Field(default=[])
+    verbosity: Literal["low", "medium", "high"] = "medium"
     schema_position: Literal["first", "last"] = "first"
     split_document: bool = False
 
@@ -157,12 +198,13 @@ class ChatBody(Body):
         for name, count in Counter(tool.function.name for tool in self.tools).items():
             if count > 1:
                 raise invalid("tools", f"the name {name} is used {count} times")
-        if (choice := self.tool_choice) and (choice.type == "function") != (choice.function is not None):
-            raise invalid("tool_choice", "the type function needs the field function, and no other takes it")
-        if self.must_call and not self.active_tools:
+        named = (self.tool_choice and self.tool_choice.names) or ()
+        if len(self.active_tools) < max(len(named), self.must_call):
             raise invalid("tool_choice", "asks for a tool that is not in tools")
-        if self.ignore_eos and self.active_tools:
-            raise invalid("ignore_eos", "cannot go with tools, since a call ends the answer")
+        if self.active_tools:
+            self._refuse_overruling("tools, since a call ends the answer")
+            if self.structured_outputs:
+                raise invalid("structured_outputs", "cannot go with tools")
 
     def _check_tool_results(self) -> None:
         unanswered: set[str] = set()
@@ -182,15 +224,13 @@ class ChatBody(Body):
 
     @property
     def must_call(self) -> bool:
-        return self.tool_choice is not None and self.tool_choice.type in ("required", "function")
+        return self.tool_choice is not None and self.tool_choice.requires_call
 
     @property
     def active_tools(self) -> list[Function]:
         """The tools that the model is shown and may call."""
-        functions = [tool.function for tool in self.tools]
-        if (choice := self.tool_choice) and choice.function:
-            return [function for function in functions if function.name == choice.function.name]
-        return [] if choice and choice.type == "none" else functions
+        names = self.tool_choice.names if self.tool_choice else None
+        return [tool.function for tool in self.tools if names is None or tool.function.name in names]
 
 
 class CompletionBody(Body):
@@ -198,6 +238,9 @@ class CompletionBody(Body):
     logprobs: _Alternatives | None = None
     echo: bool = False
     best_of: _TokenLimit | None = None
+    parse_special: bool = False  # as in llama.cpp
+    add_special_tokens: bool = True
+    max_tokens: Annotated[int, Field(ge=0), _Whole] | None = None
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -212,21 +255,21 @@ class CompletionBody(Body):
     def _is_supported(self) -> Self:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "is not supported; ask for n answers with logprobs and choose")
-        if self.echo and self.logprobs is not None:
-            raise unsupported("echo", "is not supported together with logprobs")
+        if self.max_tokens == 0 and (not self.echo or self.max_completion_tokens or self.min_tokens):
+            raise invalid("max_tokens", "should be at least 1, unless the request is only for an echo")
         return self
 
 
 def parse_body(url: str, body: Any) -> ChatBody | CompletionBody:
     """Check all that can be checked without a model. Raises `RequestError`."""
-    if url not in (CHAT_URL, COMPLETIONS_URL):
-        message = f"url: {str(url)[:80]!r} is not served; use {CHAT_URL} or {COMPLETIONS_URL}"
-        raise RequestError(message, "invalid_url", "url")
+    endpoint = endpoint_at(url)
     if not isinstance(body, dict):
         raise invalid("body", "should be an object")
     for field, value in body.items():
         check_json(value, printable(field))
-    try:
-        return ChatBody.model_validate(body) if url == CHAT_URL else CompletionBody.model_validate(body)
-    except ValidationError as error:
-        raise first_problem(error) from None
+    with endpoint.naming_fields():
+        fields = in_own_words(endpoint.reword_request(body), endpoint.is_chat)
+        try:
+            return (ChatBody if endpoint.is_chat else CompletionBody).model_validate(fields)
+        except ValidationError as error:
+            raise first_problem(error) from None

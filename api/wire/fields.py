@@ -53,10 +53,11 @@ def printable(name: Any) -> str:
     return str(name)[:80].encode(errors="backslashreplace").decode()
 
 
-def first_problem(error: ValidationError) -> RequestError:
+def first_problem(error: ValidationError, place: str = "") -> RequestError:
+    """`place` is that of what was checked, within the body."""
     problem = error.errors(include_input=False)[0]
     steps = (f"[{step}]" if isinstance(step, int) else f".{printable(step)}" for step in problem["loc"])
-    field = "".join(steps).removeprefix(".").removesuffix(".[key]") or "body"
+    field = (place + "".join(steps)).removeprefix(".").removesuffix(".[key]") or "body"
     if problem["type"] == "extra_forbidden":
         return unsupported(field, "is not supported, and ignoring it could change the answer; remove it")
     if problem["type"] == "missing":

@@ -9,14 +9,24 @@ from haloq.api.wire.fields import Fields
 
 class ImageUrl(Fields):
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 class Part(Fields):
-    ignored = frozenset({"cache_control"})
+    ignored = frozenset({"cache_control", "prompt_cache_breakpoint", "uuid"})
     type: Literal["text", "image_url"]
     text: str | None = None
     image_url: ImageUrl | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_usual_form(cls, part: Any) -> Any:
+        match part:
+            case {"type": "refusal", "refusal": text, **rest}:
+                return {**rest, "type": "text", "text": text}
+            case {"image_url": str(url)}:
+                return part | {"image_url": {"url": url}}
+        return part
 
     @model_validator(mode="after")
     def _holds_its_type(self) -> Self:
@@ -26,6 +36,7 @@ class Part(Fields):
 
 
 class FunctionCall(Fields):
+    ignored = frozenset({"parsed_arguments"})
     name: str
     arguments: str
 
@@ -38,7 +49,8 @@ class ToolCall(Fields):
 
 
 class Message(Fields):
-    ignored = frozenset({"annotations"})
+    # Clients add these to an answer, and send it back as it is.
+    ignored = frozenset({"annotations", "parsed", "provider_specific_fields", "cache_control"})
     role: Literal["system", "developer", "user", "assistant", "tool", "latest_reminder"]
     content: list[Part] = Field(default=[])
     name: str | None = None
@@ -46,6 +58,21 @@ class Message(Fields):
     tool_calls: list[ToolCall] = Field(default=[])
     tool_call_id: str | None = None
     prefix: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_usual_form(cls, message: Any) -> Any:
+        """A past refusal is what the assistant said, and `reasoning` is vLLM's name."""
+        if not isinstance(message, dict) or message.get("role") != "assistant":
+            return message
+        message = dict(message)
+        if isinstance(message.get("reasoning"), str):
+            reasoning = message.pop("reasoning")
+            message["reasoning_content"] = message.get("reasoning_content") or reasoning
+        if isinstance(message.get("refusal"), str) and (refusal := message.pop("refusal")):
+            said = cls._as_parts(message.get("content") or [])
+            message["content"] = [*said, {"type": "text", "text": refusal}]
+        return message
 
     @field_validator("content", mode="before")
     @classmethod
@@ -90,6 +117,35 @@ class Tool(Fields):
     function: Function
 
 
+class NamedTool(Fields):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
 class ToolChoice(Fields):
-    type: Literal["auto", "none", "required", "function"]
+    type: Literal["auto", "none", "required", "function", "allowed_tools"]
     function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @model_validator(mode="after")
+    def _holds_its_type(self) -> Self:
+        for name in ("function", "allowed_tools"):
+            if (self.type == name) != (name in self.model_fields_set):
+                raise ValueError(f"the type {name} needs the field {name}, and no other takes it")
+        return self
+
+    @property
+    def names(self) -> set[str] | None:
+        """Those that may be called. `None` for all."""
+        if self.allowed_tools:
+            return {tool.function.name for tool in self.allowed_tools.tools}
+        return {self.function.name} if self.function else set() if self.type == "none" else None
+
+    @property
+    def requires_call(self) -> bool:
+        return (self.allowed_tools.mode if self.allowed_tools else self.type) in ("required", "function")

@@ -7,6 +7,7 @@ from typing import Any
 
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.flags import EMPTY, REPETITION, Flag
+from haloq.api.wire.responses_output import as_completion
 from haloq.api.wire.source import BadLine, Request
 
 
@@ -43,11 +44,15 @@ class Result:
         return cls.of(bad, failure=Failure(bad.error.code, bad.error.message, bad.error.param))
 
     @property
+    def _choices(self) -> list[dict[str, Any]]:
+        return as_completion(self.body)["choices"] if self.body else []
+
+    @property
     def text(self) -> str | None:
         """The first answer."""
         if self.body is None:
             return None
-        choice = self.body["choices"][0]
+        choice = self._choices[0]
         text: str | None = choice["message"]["content"] if "message" in choice else choice["text"]
         return text
 
@@ -57,7 +62,7 @@ class Result:
         if self.body is None:
             return False
         in_a_part = bool(self.body.get("split", {}).get("cut_off"))
-        ended = sum(choice["finish_reason"] == "length" for choice in self.body["choices"])
+        ended = sum(choice["finish_reason"] == "length" for choice in self._choices)
         return in_a_part or ended > sum(flag["code"] == REPETITION for flag in self.body.get("flags", ()))
 
     @property
@@ -66,7 +71,7 @@ class Result:
         if self.body is None:
             return []
         flags = [Flag(flag["code"], flag.get("field")) for flag in self.body.get("flags", ())]
-        calls = self.body["choices"][0].get("message", {}).get("tool_calls")
+        calls = self._choices[0].get("message", {}).get("tool_calls")
         if not (calls or self.cut_off) and (self.text or "").strip() in ("", '""'):
             flags.append(Flag(EMPTY))
         return list(dict.fromkeys(flags))
@@ -82,7 +87,7 @@ class Result:
         """What this result adds to its batch's counts."""
         if self.body is None:
             return {"failed": 1, f"error:{self.failure and self.failure.code}": 1}
-        usage, flags = self.body["usage"], {f"flag:{flag.code}": 1 for flag in self.flags}
+        usage, flags = as_completion(self.body)["usage"], {f"flag:{flag.code}": 1 for flag in self.flags}
         return {
             "succeeded": 1,
             "cut_off": int(self.cut_off),

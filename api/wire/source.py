@@ -9,7 +9,12 @@ from typing import Any, Protocol
 
 from haloq.api.wire.errors import HaloqError, RequestError
 
-ENDPOINTS = ("/v1/chat/completions", "/v1/completions")
+ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+
+
+def full_url(url: str) -> str:
+    """Azure leaves out the version."""
+    return f"/v1{url}" if f"/v1{url}" in ENDPOINTS else url
 
 
 class UnreadableSourceError(HaloqError):
