@@ -28,7 +28,7 @@ def nested(depth):
     [
         ({"stream": True}, "stream"),
         ({"mirostat": 2}, "mirostat"),
-        ({"verbosity": "low"}, "verbosity"),
+        ({"verbosity": "terse"}, "verbosity"),
         ({"modalities": ["audio"]}, "modalities[0]"),
         ({"temperature": 2.5}, "temperature"),
         ({"temperature": "1"}, "temperature"),
@@ -80,7 +80,7 @@ def test_a_bad_field_is_refused_by_name(fields, param):
         (COMPLETIONS_URL, {"prompt": ["a", "b"]}, "prompt"),
         (COMPLETIONS_URL, {"prompt": "a", "suffix": "b"}, "suffix"),
         (COMPLETIONS_URL, {"prompt": "a", "best_of": 3}, "best_of"),
-        (COMPLETIONS_URL, {"prompt": "a", "echo": True, "logprobs": 0}, "echo"),
+        (COMPLETIONS_URL, {"prompt": "a", "max_tokens": 0}, "max_tokens"),
     ],
 )
 def test_a_body_must_suit_its_url(url, body, param):

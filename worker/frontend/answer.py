@@ -23,6 +23,11 @@ class AnswerRules:
     reasoning_budget: int | None
     top_logprobs: int | None  # None keeps no log-probabilities
     ignore_eos: bool
+    stop_tokens: frozenset[int] = frozenset()  # the request's own
+    min_tokens: int = 0
+    # What may be written where no grammar holds: before `min_tokens`, and then.
+    early_mask: bytes | None = None
+    mask: bytes | None = None
 
 
 class Answer:
@@ -32,6 +37,7 @@ class Answer:
         self.logprobs = Logprobs()
         self.reasoning_tokens = 0
         self.finish_reason: str | None = None
+        self.ends_unseen = False  # its last token is no part of its text
         self.parser = rules.reply.new_parser()
         self._rules = rules
         self._guide: Guide | None = None
@@ -50,7 +56,9 @@ class Answer:
         if self._reasons and Phase.CONTENT in rules.reply.grammars:
             # To end now would leave an empty answer, which meets no schema.
             return rules.grammars.unending_mask
-        return None
+        if self._reasons:
+            return rules.grammars.unending_mask if len(self.tokens) < rules.min_tokens else None
+        return rules.early_mask if len(self.tokens) < rules.min_tokens else rules.mask
 
     def accept(self, drawn: Drawn) -> None:
         if self._rules.top_logprobs is not None:
@@ -79,8 +87,18 @@ class Answer:
         rules = self._rules
         self.tokens.append(token)
         self.reasoning_tokens += self._reasons
-        ended = not rules.ignore_eos if token in rules.tokenizer.end_tokens else self._read(token)
-        if ended:
+        self.parser.heeds_stop = len(self.tokens) > rules.min_tokens
+        is_end = token in rules.tokenizer.end_tokens
+        if (is_end and not rules.ignore_eos) or (token in rules.stop_tokens and not self.parser.keeps_stop):
+            ended = self.ends_unseen = True
+        elif is_end:
+            self.parser.seek_marker_stop(token)
+            ended = self.parser.stopped or token in rules.stop_tokens
+        else:
+            ended = self._read(token) or token in rules.stop_tokens
+        if (ended or len(self.tokens) >= rules.max_tokens) and self._guide is None:
+            self.parser.close()
+        if ended or self.parser.stopped:
             self.finish_reason = "tool_calls" if self.parser.result().calls else "stop"
         elif len(self.tokens) >= rules.max_tokens:
             self.finish_reason = "length"
@@ -92,6 +110,7 @@ class Answer:
         if guide := self._current_guide():
             guide.advance(token)
         self.parser.feed(token)
+        self.parser.seek_marker_stop(token)
         if guide and self.parser.stopped:
             raise invalid("stop", "a stop string cut the JSON answer short; remove it")
         return guide.complete if guide else self.parser.stopped

@@ -10,6 +10,7 @@ from tokenizers import pre_tokenizers
 
 from haloq.worker.files.gguf import GgufFile
 from haloq.worker.files.vocabulary import BYTE_SPELLINGS, PreTokenizer
+from haloq.worker.frontend.windows import Window, in_windows
 
 # From a spelling to Latin-1. A character that spells no byte maps outside it.
 _UNSPELL = dict.fromkeys(range(256), 0xFFFF) | {ord(letter): byte for byte, letter in BYTE_SPELLINGS.items()}
@@ -43,12 +44,12 @@ class ByteBpe:
         self.adds_space = False
         self.adds_bos = pre.whole_pieces
 
-    def encode(self, text: str) -> list[int]:
-        tokens: list[int] = []
+    def encode(self, text: str) -> Iterator["array[int]"]:
         for stretch in _stretches(text) if self._has_seams else [text]:
-            short = len(stretch) <= 2 * _STRETCH_CHARACTERS
-            tokens += self._remembered(stretch) if short else self._encode_whole(stretch)
-        return tokens
+            if len(stretch) <= 2 * _STRETCH_CHARACTERS:
+                yield self._remembered(stretch)
+            else:
+                yield from in_windows(stretch, self._window)
 
     def decode(self, spelling: str) -> bytes:
         try:
@@ -58,6 +59,17 @@ class ByteBpe:
 
     def _encode_whole(self, text: str) -> "array[int]":
         return array("I", self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def _window(self, text: str) -> Window:
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+
+        def cuts() -> list[tuple[int, int]]:
+            """Inside a piece only if it is huge, since a pattern may read the rest of a piece differently."""
+            spans, pieces = encoding.offsets, encoding.word_ids
+            whole = [at for at in range(1, len(spans)) if spans[at][0] >= spans[at - 1][1]]
+            return [(at, spans[at][0]) for at in sorted(whole, key=lambda at: pieces[at] != pieces[at - 1])]
+
+        return Window(encoding.ids, cuts)
 
 
 def _stretches(text: str) -> Iterator[str]:

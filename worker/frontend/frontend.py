@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloq.api.wire.bodies import ChatBody, CompletionBody, parse_body
+from haloq.api.wire.endpoints import endpoint_at
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.fields import invalid, unsupported
 from haloq.api.wire.messages import ImageUrl
@@ -22,6 +23,7 @@ from haloq.worker.frontend.deepseek.markup import MARKERS, VERSIONS
 from haloq.worker.frontend.deepseek.prompts import DeepSeekFormat
 from haloq.worker.frontend.formats import ChatFormat, Reply, Segment, plain_reply
 from haloq.worker.frontend.grammar import Grammars
+from haloq.worker.frontend.options import masks, warnings_about, with_options
 from haloq.worker.frontend.parser import Phase
 from haloq.worker.frontend.responses import Prepared
 from haloq.worker.frontend.template import TemplateFormat
@@ -35,9 +37,11 @@ if TYPE_CHECKING:
 DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
 DEFAULT_ANSWER_TOKENS = 2048
 DEFAULT_THINKING_TOKENS = 8192
-# A text past both of these is refused on a sample, since encoding it all could take minutes.
-_SAMPLE_CHARACTERS = 1_000_000
+# A text past both of these is refused on a sample, before anything copies it.
+_MOST_CHARACTERS = 1_000_000
 _MOST_CHARACTERS_A_TOKEN = 16
+_SAFE_CHARACTERS = 2**16  # a longer text is counted before its tokens are kept
+_MOST_PROMPT_LOGPROBS = 2**17
 
 
 class ContextError(RequestError):
@@ -80,17 +84,28 @@ class Frontend:
 
     def prepare(self, request_id: str, url: str, body: Any, *, seed: int, submitted_at: float) -> Prepared:
         """`seed` is used when the body has none. Raises `RequestError`."""
-        request = parse_body(url, body)
-        prompt, images = self.prompt_and_images(request, submitted_at)
-        rules = self._answer_rules(request, len(prompt))
-        sampling = self._sampling(request, seed)
+        request, endpoint = parse_body(url, body), endpoint_at(url)
+        with endpoint.naming_fields():
+            prompt, images = self.prompt_and_images(request, submitted_at)
+            rules = self._answer_rules(request, len(prompt))
+            sampling = self._sampling(request, seed)
         answers = [Answer(rules, replace(sampling, choice=choice)) for choice in range(request.n)]
 
         settings = json.dumps([url, request.model_dump(exclude={"model"}), sampling.seed, rules.max_tokens])
         identity = hashlib.sha256(settings.encode() + prompt.tobytes()).hexdigest()
         job = Job(request_id, prompt, rules.max_tokens, answers, identity, images=images)
-        is_chat = isinstance(request, ChatBody)
-        return Prepared(job, answers, self.tokenizer, submitted_at, is_chat, self._echo(request))
+        return Prepared(
+            replace(job, prompt_top_logprobs=_prompt_top_logprobs(request, len(prompt))),
+            answers,
+            self.tokenizer,
+            submitted_at,
+            endpoint.is_chat,
+            endpoint.answer_wording(body),
+            self._echo(request, prompt),
+            only_echo=request.max_tokens == 0,
+            with_token_ids=request.return_token_ids,
+            warnings=warnings_about(request, self.tokenizer),
+        )
 
     def prompt(self, request: ChatBody | CompletionBody, submitted_at: float) -> NDArray[np.int32]:
         return self.prompt_and_images(request, submitted_at)[0]
@@ -101,14 +116,20 @@ class Frontend:
         """The ids are negative at the images' positions."""
         images: tuple[Image, ...] = ()
         if isinstance(request, ChatBody):
+            texts = [part.text for message in request.messages for part in message.content if part.text]
+            self._refuse_huge(texts, "messages")
             tokens, images = self._encode(self.format.render(request, submitted_at), "messages")
         elif isinstance(request.prompt, str):
-            tokens = self.tokenizer.opening + self._encode([request.prompt], "prompt")[0]
+            tokens = self._encode_completion(request, request.prompt)
         else:
             tokens = request.prompt
             self._require_known(tokens, "prompt")
         if not tokens:
             raise invalid(_prompt_field(request), "is empty")
+        if (kept := request.truncate_prompt_tokens) and len(tokens) > kept:
+            if images:
+                raise unsupported("truncate_prompt_tokens", "cannot cut a prompt that has images")
+            tokens = tokens[-kept:]
         return np.array(tokens, np.int32), images
 
     def image_tokens(self, image: ImageUrl) -> int:
@@ -131,16 +152,35 @@ class Frontend:
                 "If it has an image encoder, name that with --vision",
             )
         text = "".join(segment for segment in written if isinstance(segment, str))
-        if len(text) > max(_SAMPLE_CHARACTERS, self.context * _MOST_CHARACTERS_A_TOKEN):
-            estimate = len(self.tokenizer.encode(text[:_SAMPLE_CHARACTERS])) * len(text) // _SAMPLE_CHARACTERS
-            raise ContextError(
-                f"The prompt has {len(text)} characters, about {estimate} tokens, but the context is "
-                f"{self.context} tokens. Shorten the prompt or raise --context.",
-                field,
-                max(estimate, len(text) // _MOST_CHARACTERS_A_TOKEN + 1),
-            )
+        if (
+            len(text) > _SAFE_CHARACTERS
+            and (count := self.tokenizer.count(text, self.context)) > self.context
+        ):
+            raise self._too_long(len(text), count, field)
         return (
             self._images.encode(segments) if self._images else (self.tokenizer.encode_segments(written), ())
+        )
+
+    def _encode_completion(self, request: CompletionBody, text: str) -> list[int]:
+        self._refuse_huge([text], "prompt")
+        segments = self.tokenizer.with_markers(text) if request.parse_special else [text]
+        tokens = self._encode([*segments], "prompt")[0]
+        opening = self.tokenizer.opening if request.add_special_tokens else []
+        return tokens if request.parse_special and tokens[:1] == opening else opening + tokens
+
+    def _refuse_huge(self, texts: list[str], field: str) -> None:
+        characters = sum(map(len, texts))
+        if characters > max(_MOST_CHARACTERS, self.context * _MOST_CHARACTERS_A_TOKEN):
+            sample = max(texts, key=len)[:_SAFE_CHARACTERS]
+            estimate = self.tokenizer.count(sample, 0) * characters // len(sample)
+            raise self._too_long(characters, max(estimate, characters // _MOST_CHARACTERS_A_TOKEN + 1), field)
+
+    def _too_long(self, characters: int, tokens: int, field: str) -> ContextError:
+        return ContextError(
+            f"The prompt has {characters} characters, about {tokens} tokens, but the context is "
+            f"{self.context} tokens. Shorten the prompt or raise --context.",
+            field,
+            tokens,
         )
 
     def _require_known(self, tokens: list[int], field: str) -> None:
@@ -157,18 +197,33 @@ class Frontend:
             top_logprobs = request.top_logprobs if request.logprobs else None
         else:
             reply, budget, top_logprobs = plain_reply(self.tokenizer, request), None, request.logprobs
+        reply = with_options(reply, request)
         max_tokens = self._max_tokens(request, prompt_tokens, reply, budget)
+        if request.min_tokens > max_tokens:
+            raise invalid("min_tokens", f"is above the default limit of {max_tokens} tokens; give max_tokens")
+        self._require_known(request.stop_token_ids, "stop_token_ids")
+        self._require_known(request.allowed_token_ids or [], "allowed_token_ids")
+        format_field = "structured_outputs" if request.structured_outputs else "response_format"
         for phase, grammar in sorted(reply.grammars.items(), key=lambda item: item[0] is not Phase.CALLS):
-            self._grammars.check(grammar, "tools" if phase is Phase.CALLS else "response_format")
+            self._grammars.check(grammar, "tools" if phase is Phase.CALLS else format_field)
         return AnswerRules(
-            self.tokenizer, self._grammars, reply, max_tokens, budget, top_logprobs, request.ignore_eos
+            self.tokenizer,
+            self._grammars,
+            reply,
+            max_tokens,
+            budget,
+            top_logprobs,
+            request.ignore_eos,
+            frozenset(request.stop_token_ids),
+            request.min_tokens,
+            *masks(request, self.tokenizer),
         )
 
     def _max_tokens(
         self, request: ChatBody | CompletionBody, prompt_tokens: int, reply: Reply, budget: int | None
     ) -> int:
         least = 1 if budget is None else budget + 2  # the reasoning, its end, and some answer
-        limit = request.token_limit
+        limit = 1 if request.max_tokens == 0 else request.token_limit
         if limit and limit < least:
             raise invalid("reasoning_budget", f"{budget} leaves no room for an answer in {limit} tokens")
         if (needed := prompt_tokens + (limit or least)) > self.context:
@@ -202,10 +257,24 @@ class Frontend:
             logit_bias=logit_bias,
         )
 
-    def _echo(self, request: ChatBody | CompletionBody) -> str:
+    def _echo(self, request: ChatBody | CompletionBody, prompt: NDArray[np.int32]) -> str:
         if isinstance(request, ChatBody) or not request.echo:
             return ""
-        return request.prompt if isinstance(request.prompt, str) else self.tokenizer.decode(request.prompt)
+        if isinstance(request.prompt, str) and len(prompt) != request.truncate_prompt_tokens:
+            return request.prompt
+        return self.tokenizer.decode(prompt.tolist())
+
+
+def _prompt_top_logprobs(request: ChatBody | CompletionBody, prompt_tokens: int) -> int | None:
+    if isinstance(request, ChatBody) or not request.echo or request.logprobs is None:
+        return None
+    if (count := prompt_tokens * (request.logprobs + 1) * request.n) > _MOST_PROMPT_LOGPROBS:
+        raise invalid(
+            "logprobs",
+            f"the echo would hold {count} log-probabilities, and the limit is {_MOST_PROMPT_LOGPROBS}; "
+            "ask for fewer alternatives or answers",
+        )
+    return request.logprobs
 
 
 def _chat_format(file: GgufFile) -> tuple[Tokenizer, ChatFormat]:

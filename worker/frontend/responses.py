@@ -2,11 +2,15 @@
 
 import codecs
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
+from haloq.api.wire.deltas import Delta, Transcript
+from haloq.api.wire.endpoints import Wording
 from haloq.worker.engine.job import Job, Outcome
+from haloq.worker.engine.logprobs import Alternatives
 from haloq.worker.frontend.answer import Answer
 from haloq.worker.frontend.tokenizer import Tokenizer
 
@@ -22,7 +26,22 @@ class Prepared:
     tokenizer: Tokenizer
     submitted_at: float
     is_chat: bool
+    wording: Wording
     echo: str = ""
+    only_echo: bool = False  # the engine writes at least one token, which is then not shown
+    with_token_ids: bool = False
+    warnings: Sequence[str] = ()
+    _streamed: Transcript = field(default_factory=Transcript)
+
+    def deltas(self) -> Iterator[Delta]:
+        """The text that has settled since the last call. Tool calls come whole, with the response."""
+        for index, answer in enumerate(() if self.only_echo else self.answers):
+            parsed = answer.parser.result() if answer.finished else answer.parser.settled()
+            texts = (
+                Delta(index, "reasoning", 0, parsed.reasoning),
+                Delta(index, "content", 0, self.echo + parsed.content),
+            )
+            yield from filter(None, map(self._streamed.add, texts))
 
     def response(self, outcome: Outcome, model: str, fingerprint: str) -> Json:
         """Ids and the time come from the request, so a second attempt gives the same ones."""
@@ -30,8 +49,8 @@ class Prepared:
             raise outcome.error
         choice = self._chat_choice if self.is_chat else self._completion_choice
         prompt_tokens = len(self.job.prompt)
-        completion_tokens = sum(len(answer.tokens) for answer in self.answers)
-        return {
+        completion_tokens = 0 if self.only_echo else sum(len(answer.tokens) for answer in self.answers)
+        body: Json = {
             "id": self._id("chatcmpl-" if self.is_chat else "cmpl-"),
             "object": "chat.completion" if self.is_chat else "text_completion",
             "created": int(self.submitted_at),
@@ -51,6 +70,15 @@ class Prepared:
                 },
             },
         }
+        if self.only_echo:
+            body["choices"] = [choice | {"finish_reason": "length"} for choice in body["choices"]]
+        if self.with_token_ids:
+            body["prompt_token_ids"] = self.job.prompt.tolist()
+            for each, answer in zip(body["choices"], self.answers, strict=True):
+                each["token_ids"] = [] if self.only_echo else list(answer.tokens)
+        if self.warnings:
+            body["warnings"] = list(self.warnings)
+        return self.wording(body)
 
     def _id(self, prefix: str) -> str:
         return prefix + _digest(self.job.id, self.job.identity)
@@ -87,7 +115,7 @@ class Prepared:
         return logprobs
 
     def _completion_choice(self, answer: Answer, index: int) -> Json:
-        text = self.echo + answer.parser.result().content
+        text = self.echo + ("" if self.only_echo else answer.parser.result().content)
         return {"text": text, "logprobs": self._completion_logprobs(answer) if answer.logprobs else None}
 
     def _completion_logprobs(self, answer: Answer) -> Json:
@@ -101,23 +129,42 @@ class Prepared:
 
         logprobs: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        offset = 0
-        for token, (own, top) in zip(self._shown_tokens(answer), answer.logprobs, strict=False):
+
+        def add(token: int, scores: tuple[float, Alternatives] | None, offset: int) -> None:
             logprobs["tokens"].append(name(token))
-            logprobs["token_logprobs"].append(own)
-            logprobs["top_logprobs"].append({name(other): value for other, value in [*top, (token, own)]})
+            logprobs["token_logprobs"].append(scores and scores[0])
+            best = scores and {name(other): value for other, value in [*scores[1], (token, scores[0])]}
+            logprobs["top_logprobs"].append(best)
             logprobs["text_offset"].append(offset)
-            if not self.tokenizer.is_control(token):
+
+        if self.job.prompt_top_logprobs is not None:
+            prompt = self.job.prompt.tolist()
+            scored = chain([None], self.job.prompt_logprobs)  # nothing predicts the first token
+            for token, scores, offset in zip(prompt, scored, self._echo_offsets(prompt), strict=True):
+                add(token, scores, offset)
+        offset = len(self.echo)
+        for token, scores in zip(self._shown_tokens(answer), answer.logprobs, strict=False):
+            add(token, scores, offset)
+            if answer.parser.shows_control or not self.tokenizer.is_control(token):
                 offset += len(decoder.decode(self.tokenizer.token_bytes(token)))
         return logprobs
 
+    def _echo_offsets(self, prompt: Iterable[int]) -> list[int]:
+        """Counted from the end, since a first token or a space may have been put before the sender's text."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        offsets = [0]
+        for token in prompt:
+            offsets.append(offsets[-1] + len(decoder.decode(self.tokenizer.token_bytes(token))))
+        added = offsets.pop() + len(decoder.decode(b"", final=True)) - len(self.echo)
+        return [max(0, offset - added) for offset in offsets]
+
     def _shown_tokens(self, answer: Answer) -> list[int]:
         """Without the token that ended the answer, or those that a stop string took whole."""
-        tokens = list(answer.tokens)
-        if answer.finish_reason != "length" and tokens[-1] in self.tokenizer.end_tokens:
-            tokens.pop()
+        if self.only_echo:
+            return []
+        tokens = answer.tokens[: len(answer.tokens) - answer.ends_unseen]
         cut_bytes = answer.parser.cut_bytes
-        while cut_bytes and (size := len(self.tokenizer.token_bytes(tokens[-1]))) <= cut_bytes:
+        while cut_bytes and tokens and (size := len(self.tokenizer.token_bytes(tokens[-1]))) <= cut_bytes:
             cut_bytes -= size
             tokens.pop()
         return tokens

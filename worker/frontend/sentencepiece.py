@@ -1,9 +1,11 @@
 """SentencePiece's BPE, which GGUF calls `llama`: the pair that makes the best-scored token joins first."""
 
 import heapq
-from collections.abc import Mapping
+from array import array
+from collections.abc import Iterator, Mapping
 
 from haloq.worker.files.gguf import GgufFile
+from haloq.worker.frontend.windows import Window, in_windows
 
 _SPACE = "\u2581"
 
@@ -20,14 +22,20 @@ class SentencePiece:
         self.adds_space = file.flag("tokenizer.ggml.add_space_prefix", True)
         self.adds_bos = True
 
-    def encode(self, text: str) -> list[int]:
-        tokens = []
+    def encode(self, text: str) -> Iterator["array[int]"]:
+        return in_windows(text, self._window)
+
+    def _window(self, text: str) -> Window:
+        tokens: list[int] = []
+        cuts, offset = [], 0
         for piece in self._pieces(text.replace(" ", _SPACE)):
+            cuts.append((len(tokens), offset))
+            offset += len(piece)
             if piece in self._ids:
                 tokens.append(self._ids[piece])
             else:
                 tokens += [self._ids[f"<0x{byte:02X}>"] for byte in piece.encode()]
-        return tokens
+        return Window(tokens, lambda: cuts)
 
     def decode(self, spelling: str) -> bytes:
         return self._bytes.get(spelling) or spelling.replace(_SPACE, " ").encode()

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from haloq.api.wire.errors import RequestError
 from haloq.worker.files.gguf import GgufFile
@@ -21,6 +22,7 @@ from haloq.worker.frontend.sentencepiece import SentencePiece
 
 # Of the tokens that a model's makers added, these are markers and the others are words.
 _MARKUP = re.compile(r"[<\[|｜]")
+_SAMPLE_CHARACTERS = 2**15
 # Files often name only one of the tokens that end a turn.
 _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>")
 
@@ -70,7 +72,30 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Adds nothing: no first token and no leading space."""
-        return self._encoder.encode(text)
+        return list(itertools.chain.from_iterable(self._encoder.encode(text)))
+
+    def count(self, text: str, most: int) -> int:
+        """Keeps no tokens. Past `most`, the rest of the text is estimated."""
+        count = 0
+        for tokens in self._encoder.encode(text):
+            if (count := count + len(tokens)) > most:
+                sample = text[:_SAMPLE_CHARACTERS]
+                return max(count, len(self.encode(sample)) * len(text) // len(sample))
+        return count
+
+    def spelt_marker(self, text: str) -> str | None:
+        """The first marker that a text spells."""
+        return found[0] if (found := self._any_marker.search(text)) else None
+
+    def with_markers(self, text: str) -> list[str | Marker]:
+        """For a sender who says that the markers in a text are meant as such."""
+        pieces = enumerate(self._any_marker.split(text))
+        return [Marker(piece) if index % 2 else piece for index, piece in pieces if piece]
+
+    @cached_property
+    def _any_marker(self) -> re.Pattern[str]:
+        spellings = sorted(self.markers, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 
     def encode_segments(self, segments: Iterable[str | Marker]) -> list[int]:
         """Neighbouring texts are encoded as one."""

@@ -2,7 +2,8 @@
 
 import hashlib
 import time
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -49,6 +50,7 @@ class Preview:
     longest_tokens: int = 0
     output_tokens: int = 0  # at most
     split_requests: int = 0
+    warnings: Counter[str] = field(default_factory=Counter)  # with the number of requests for each
     sharing: Sharing = field(default_factory=Sharing)
     sharing_with_schemas_last: Sharing = field(default_factory=Sharing)
     _now: float = field(default_factory=time.time)
@@ -56,7 +58,8 @@ class Preview:
 
     def add(self, request: Request) -> list[Job]:
         """Its job, or one for each part of a long document. Raises `RequestError`."""
-        jobs = self._jobs(request)
+        jobs, warnings = self._jobs(request)
+        self.warnings.update(warnings)
         # An image can be broken past its header. The questions about it follow one another.
         images = {image.digest: image for job in jobs for image in job.images}
         for digest in [digest for digest in images if digest not in self._sound_images]:
@@ -72,20 +75,20 @@ class Preview:
         self.split_requests += len(jobs) > 1
         return jobs
 
-    def _jobs(self, request: Request) -> list[Job]:
+    def _jobs(self, request: Request) -> tuple[list[Job], Sequence[str]]:
         prepared = prepare_request(self.frontend, request, request.seed, self._now)
         if not isinstance(prepared, TooLong):
-            return [prepared.job]
+            return [prepared.job], prepared.warnings
         rounds = Rounds(prepared)
         document = prepared.question.document
         rounds.begin(list(split_document(document, rounds.budget_tokens, self.frontend, lambda: None)))
-        return [rounds.prepare(index).job for index in range(len(rounds))]
+        return [rounds.prepare(index).job for index in range(len(rounds))], ()
 
     def _with_schema_last(self, request: Request, jobs: list[Job]) -> list[Job]:
         body = request.body
         if "messages" not in body or not body.get("response_format") or body.get("schema_position") == "last":
             return jobs
         try:
-            return self._jobs(replace(request, body=body | {"schema_position": "last"}))
+            return self._jobs(replace(request, body=body | {"schema_position": "last"}))[0]
         except RequestError:
             return jobs

@@ -96,6 +96,9 @@ def _totals(preview: "Preview", rates: "Rates | None") -> list[str]:
         )
     else:
         lines.append("Time: unknown until this machine has run the model. Try `haloq run --limit 3`.")
+    lines += [
+        printable(f"warning, for {count:,} requests: {text}") for text, count in preview.warnings.items()
+    ]
     if computed > _NOTABLE_LOSS * least:
         lines.append(
             f"warning: sharing is lost, because different schemas stand before the same text. With "

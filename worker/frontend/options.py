@@ -1,0 +1,62 @@
+"""The fields of a request that act in the same way on every chat format."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+
+from haloq.api.wire.bodies import ChatBody, CompletionBody, Pattern
+from haloq.api.wire.fields import invalid
+from haloq.worker.frontend.formats import Reply
+from haloq.worker.frontend.parser import Parser, Phase
+from haloq.worker.frontend.tokenizer import Tokenizer
+
+
+def with_options(reply: Reply, request: ChatBody | CompletionBody) -> Reply:
+    keeps_stop, shows_control = request.include_stop_str_in_output, not request.skip_special_tokens
+    may_call = isinstance(request, ChatBody) and bool(request.active_tools)
+
+    def new_parser() -> Parser:
+        parser = reply.new_parser()
+        parser.keeps_stop, parser.shows_control, parser.may_call = keeps_stop, shows_control, may_call
+        return parser
+
+    pattern = request.structured_outputs
+    grammars = {Phase.CONTENT: _grammar_of(pattern)} if pattern else reply.grammars
+    return replace(reply, new_parser=new_parser, grammars=grammars)
+
+
+def masks(request: ChatBody | CompletionBody, tokenizer: Tokenizer) -> tuple[bytes | None, bytes | None]:
+    """The tokens that may be written before `min_tokens`, and then."""
+    if not (request.min_tokens or request.allowed_token_ids):
+        return None, None
+    allowed = np.full(tokenizer.size, not request.allowed_token_ids)
+    allowed[request.allowed_token_ids or []] = True
+    mask = np.packbits(allowed, bitorder="little").tobytes()
+    allowed[[*tokenizer.end_tokens, *request.stop_token_ids]] = False
+    if request.min_tokens and not allowed.any():
+        raise invalid("min_tokens", "cannot be reached, since every allowed token ends the answer")
+    return np.packbits(allowed, bitorder="little").tobytes(), mask if request.allowed_token_ids else None
+
+
+def warnings_about(request: ChatBody | CompletionBody, tokenizer: Tokenizer) -> list[str]:
+    """Where a request runs, but perhaps not as its sender meant."""
+    if isinstance(request, ChatBody):
+        if request.verbosity == "medium":
+            return []
+        return ["verbosity has no effect on this model; ask for the length that you want in the prompt"]
+    is_plain_text = isinstance(request.prompt, str) and "parse_special" not in request.model_fields_set
+    if marker := is_plain_text and tokenizer.spelt_marker(str(request.prompt)):
+        return [
+            f"the prompt spells the marker {marker}, which is taken as plain text. "
+            'If you applied the chat template yourself, send "parse_special": true'
+        ]
+    return []
+
+
+def _grammar_of(pattern: Pattern) -> str:
+    if pattern.regex is None:
+        return f"start: {' | '.join(json.dumps(text, ensure_ascii=False) for text in pattern.choice)}\n"
+    from llguidance import LLMatcher
+
+    return LLMatcher.grammar_from_regex(pattern.regex)
