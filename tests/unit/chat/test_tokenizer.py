@@ -113,3 +113,33 @@ def test_llama_cpps_own_tokenizer_cases_pass(name):
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         assert tokenizer.encode_segments([text]) == list(map(int, line.split())), text
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", *sorted({form: name for name, form in PRE_TOKENIZERS.items()}.values())]
+)
+def test_a_text_with_no_seam_is_encoded_in_windows_as_it_would_be_whole(tmp_path, monkeypatch, name):
+    units = ["7", "12.50,", "계약 조건 ", "สัญญาซื้อ", "a", "ab", "=", " ", "\n", "🌊"]
+    texts = [f"x\n{unit * 700}\ny" for unit in units] + ["".join(varied_texts(100))]
+    if name == "llama":
+        words = sorted(
+            {
+                text[at : at + size].replace(" ", "▁")
+                for text in texts
+                for at in range(40)
+                for size in (1, 2, 4)
+            }
+        )
+        tokens = [*BYTES, *words]
+        keys = {"model": "llama", "scores": [-float(at % 7) for at in range(len(tokens))], "merges": None}
+    else:
+        pairs = sorted({pair for text in texts for pair in itertools.pairwise(text.encode())}, reverse=True)
+        merges = [(BYTE_SPELLINGS[left], BYTE_SPELLINGS[right]) for left, right in pairs]
+        tokens = [*BYTE_SPELLINGS.values(), *map("".join, merges)]
+        keys = {"pre": name, "merges": [*map(" ".join, merges)]}
+    tokenizer = tokenizer_of(tmp_path, tokens=tokens, token_type=[1] * len(tokens), **keys)
+    whole = [*map(tokenizer.encode, texts)]
+    monkeypatch.setattr("haloq.worker.frontend.byte_bpe._STRETCH_CHARACTERS", 0)
+    monkeypatch.setattr("haloq.worker.frontend.byte_bpe._stretches", lambda text: [text])
+    monkeypatch.setattr("haloq.worker.frontend.windows.WINDOW_CHARACTERS", 256)
+    assert [*map(tokenizer.encode, texts)] == whole
