@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <variant>
 
@@ -27,6 +28,16 @@ struct Buffer {
   u8* data = nullptr;  // as operations address it; aligned to 256 bytes
   u8* host = nullptr;  // as the host addresses it, or null if it cannot
 };
+
+// Launches that were noted and not run. It holds addresses only: their tensors must outlive its replays.
+struct Graph {
+  virtual ~Graph() = default;
+  virtual i64 launches() const = 0;
+};
+
+inline void refuse_if_recording(bool recording) {
+  if (recording) throw std::logic_error("only launches can be recorded");
+}
 
 // Used from one thread at a time. Work runs in the order in which it was queued.
 class Backend {
@@ -54,6 +65,15 @@ class Backend {
   virtual i64 fence() = 0;
   virtual bool reached(i64 fence) = 0;
   virtual void wait(i64 fence) = 0;
+
+  // Between these two, launches are only noted. Copies to and from the host, fences, waits and replays throw.
+  virtual void start_recording() = 0;
+  virtual std::shared_ptr<Graph> stop_recording() = 0;
+  // Queues the launches again, with the arguments that they had.
+  virtual void replay(Graph& graph) = 0;
+
+  // Whether a GPU replays a graph as one launch, or kernel by kernel. The bits are the same.
+  bool graphs = true;
 };
 
 }  // namespace haloq

@@ -71,6 +71,7 @@ py::array download(Backend& backend, const Tensor& tensor) {
 
 void bind_backends(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> released;
+  py::class_<Graph, std::shared_ptr<Graph>>(module, "Graph").def_property_readonly("launches", &Graph::launches);
   BackendClass backend(module, "Backend");
   backend.def_property_readonly("name", &Backend::name)
       .def_property_readonly("exact", &Backend::exact)
@@ -85,7 +86,11 @@ void bind_backends(py::module_& module) {
       .def("download", download)
       .def("fence", &Backend::fence)
       .def("reached", &Backend::reached)
-      .def("wait", &Backend::wait, released);
+      .def("wait", &Backend::wait, released)
+      .def("start_recording", &Backend::start_recording)
+      .def("stop_recording", &Backend::stop_recording, released)
+      .def("replay", &Backend::replay, released)
+      .def_readwrite("graphs", &Backend::graphs);
   bind_operations(module, backend);
 
   using cpu::CpuBackend;

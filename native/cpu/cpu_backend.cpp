@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <new>
+#include <utility>
 
 namespace haloq::cpu {
 namespace {
@@ -88,8 +89,60 @@ std::shared_ptr<Buffer> CpuBackend::allocate_arena(i64 bytes) {
   return std::make_shared<MappedBuffer>(bytes);
 }
 
-void CpuBackend::upload(u8* to, const void* from, i64 bytes) { std::memcpy(to, from, bytes); }
+void CpuBackend::upload(u8* to, const void* from, i64 bytes) {
+  refuse_if_recording(bool(recording_));
+  std::memcpy(to, from, bytes);
+}
 
-void CpuBackend::download(void* to, const u8* from, i64 bytes) { std::memcpy(to, from, bytes); }
+void CpuBackend::download(void* to, const u8* from, i64 bytes) {
+  refuse_if_recording(bool(recording_));
+  std::memcpy(to, from, bytes);
+}
+
+struct CpuBackend::Recording final : Graph {
+  i64 launches() const override { return std::ssize(operations); }
+
+  // An operation's lists lie in its caller's memory, so they are copied.
+  void note(Operation operation) {
+    std::visit(
+        [this](auto& op) {
+          if constexpr (requires { *op.spans, op.count; }) keep(op.spans, op.count);
+          if constexpr (requires { *op.groups, op.group_count; }) keep(op.groups, op.group_count);
+        },
+        operation);
+    operations.push_back(operation);
+  }
+
+  template <class T>
+  void keep(const T*& list, i64 count) {
+    const auto copy = std::make_shared<std::vector<T>>(list, list + count);
+    list = copy->data();
+    lists.push_back(copy);
+  }
+
+  std::vector<Operation> operations;
+  std::vector<std::shared_ptr<void>> lists;
+};
+
+void CpuBackend::launch(const Operation& operation) {
+  recording_ ? recording_->note(operation) : kernels_.launch(operation, context_);
+}
+
+void CpuBackend::start_recording() {
+  refuse_if_recording(bool(recording_));
+  recording_ = std::make_shared<Recording>();
+}
+
+std::shared_ptr<Graph> CpuBackend::stop_recording() {
+  if (!recording_) throw std::logic_error("nothing is being recorded");
+  return std::exchange(recording_, nullptr);
+}
+
+void CpuBackend::replay(Graph& graph) {
+  refuse_if_recording(bool(recording_));
+  const auto* recording = dynamic_cast<Recording*>(&graph);
+  if (!recording) throw std::invalid_argument("the graph is another back end's");
+  for (const Operation& operation : recording->operations) kernels_.launch(operation, context_);
+}
 
 }  // namespace haloq::cpu

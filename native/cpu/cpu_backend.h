@@ -24,16 +24,22 @@ class CpuBackend final : public Backend {
   std::shared_ptr<Buffer> allocate_arena(i64 bytes) override;
   void upload(u8* to, const void* from, i64 bytes) override;
   void download(void* to, const u8* from, i64 bytes) override;
-  void launch(const Operation& operation) override { kernels_.launch(operation, context_); }
-  i64 fence() override { return 0; }
+  void launch(const Operation& operation) override;
+  i64 fence() override { return refuse_if_recording(bool(recording_)), 0; }
   bool reached(i64) override { return true; }
-  void wait(i64) override {}
+  void wait(i64) override { refuse_if_recording(bool(recording_)); }
+  void start_recording() override;
+  std::shared_ptr<Graph> stop_recording() override;
+  void replay(Graph& graph) override;
 
  private:
+  struct Recording;
+
   const Kernels& kernels_;
   ThreadPool pool_;
   std::shared_ptr<Buffer> workspace_;
   Context context_;
+  std::shared_ptr<Recording> recording_;
 };
 
 }  // namespace haloq::cpu

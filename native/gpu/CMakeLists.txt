@@ -7,8 +7,8 @@ add_custom_command(
 )
 add_custom_target(kernels ALL DEPENDS gfx1151.hsaco)
 
-pybind11_add_module(_hip NO_EXTRAS device.cpp launches.cpp module.cpp products.cpp runtime.cpp)
-target_link_libraries(_hip PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
+pybind11_add_module(_gpu NO_EXTRAS device.cpp device_graphs.cpp device_queues.cpp launches.cpp module.cpp products.cpp runtime.cpp)
+target_link_libraries(_gpu PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
-install(TARGETS _hip DESTINATION haloq/native)
+install(TARGETS _gpu DESTINATION haloq/native)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/gfx1151.hsaco DESTINATION haloq/native)

@@ -1,12 +1,13 @@
-// One GPU: its kernels, its queue of work and its memory.
+// One GPU: its kernels, its memory, and its two queues, for work and for transfers.
 #pragma once
 
 #include <chrono>
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "backend.h"
@@ -15,30 +16,44 @@
 
 namespace haloq::gpu {
 
-struct Grid {
-  i64 x;
-  i64 y = 1;
-  i64 z = 1;
+// Since the device was opened.
+struct Counts {
+  i64 launches = 0;  // of single kernels
+  i64 replays = 0;   // of whole graphs
+  i64 copies = 0;    // uploads and downloads
+  i64 transfers = 0;
+  i64 waits = 0;  // by the host, for work that it had not yet seen finished
 };
+
+// For each kernel's name: its launches, and their seconds on the GPU.
+using Profile = std::map<std::string, std::pair<i64, double>>;
 
 // After a fault or a stall every call throws GpuError: only a new process gets a sound GPU again.
 // Buffers may be released on any thread, so calls take a lock.
 class Device : public std::enable_shared_from_this<Device> {
  public:
-  Device(const std::string& library, std::string code, const std::string& pci_address, double stall_seconds);
+  Device(Vendor vendor, const std::string& library, const std::string& code, const std::string& address,
+         double stall_seconds);
   ~Device();
 
+  Vendor vendor() const { return runtime_->vendor; }
+  i32 compute_units() const { return runtime_->compute_units; }
+  // 90 for NVIDIA's 9.0, and 0 for AMD.
+  i32 compute_capability() const { return runtime_->compute_capability; }
+  // Of a workgroup, static and dynamic together.
+  i32 shared_bytes_limit() const { return runtime_->shared_bytes_limit; }
   int runtime_version();
+  Counts counts() const { return counts_; }
 
   std::shared_ptr<Buffer> allocate(i64 bytes);
   // The host's own pages, locked if the limit allows, which the GPU reads in place.
   std::shared_ptr<Buffer> allocate_registered(i64 bytes);
-  // What the runtime can copy to and from without waiting. It has a `host` address only.
+  // The runtime's own pinned memory, which it can copy to and from without waiting.
   std::shared_ptr<Buffer> allocate_staging(i64 bytes);
 
   template <class Arguments>
   void launch(const Kernel<Arguments>& kernel, Grid grid, const Arguments& arguments) {
-    launch(kernel.name, kernel.threads, grid, &arguments, sizeof arguments);
+    launch(kernel.name, kernel.threads, kernel.shared_bytes, grid, &arguments, sizeof arguments);
   }
   void copy(void* to, const void* from, i64 bytes, int direction);
 
@@ -46,42 +61,100 @@ class Device : public std::enable_shared_from_this<Device> {
   bool reached(i64 fence);
   void wait(i64 fence);
 
+  // Copies between pinned memory and the GPU, in a queue of their own, once the work has reached
+  // `after_fence`. Returns a ticket, which is to that queue what a fence is to the work.
+  i64 transfer(std::span<const Span> spans, int direction, i64 after_fence);
+  bool transferred(i64 ticket);
+  void wait_for_transfer(i64 ticket);
+  // Work that is queued from now on runs after those transfers. The host does not wait.
+  void order_after_transfer(i64 ticket);
+
+  bool recording() const { return bool(recording_); }
+  void start_recording();
+  std::shared_ptr<Graph> stop_recording(bool as_one);
+  void replay(Graph& graph, bool as_one);
+
   // The GPU's own time for the work queued between the two calls.
   void start_timer();
   double stop_timer();
+  // Meanwhile graphs are replayed kernel by kernel.
+  void start_profile();
+  Profile stop_profile();
 
  private:
   struct Fence {
     i64 number;
     void* event;
   };
+  struct Queue {
+    void* stream = nullptr;
+    std::deque<Fence> pending;
+    i64 last_fence = 0;
+    i64 queued_since_fence = 0;
+  };
+  struct Function {
+    const char* name = nullptr;
+    void* handle = nullptr;
+    bool may_take_shared_memory = false;
+  };
+  struct Launch {
+    const Function* function;
+    Grid grid;
+    i32 threads;
+    i32 shared_bytes;
+  };
+  struct Timing {
+    const char* kernel;
+    void* start;
+    void* stop;
+  };
+  struct Recording;
   using Lock = std::unique_lock<std::recursive_mutex>;
 
   Lock enter();
   void check(int error, const char* call);
   void check_allocation(int error, const char* call, i64 bytes);
   [[noreturn]] void fail(const std::string& why);
-  void launch(const char* name, i32 threads, Grid grid, const void* arguments, std::size_t bytes);
-  void count_queued();
-  bool retire_oldest();
-  bool drain() noexcept;
   template <class Release>
   std::shared_ptr<Buffer> adopt(void* data, void* host, Release release);
 
-  const Runtime hip_;
-  const std::string code_;  // the runtime may read it for as long as the module is loaded
+  const Function& find_function(const char* name, i32 shared_bytes);
+  void launch(const char* name, i32 threads, i32 shared_bytes, Grid grid, const void* arguments,
+              std::size_t bytes);
+  void send(const Launch& launch, const void* arguments, std::size_t bytes);
+  void issue(const Launch& launch, const void* arguments, std::size_t bytes);
+  void count_queued(Queue& queue);
+  i64 fence(Queue& queue);
+  bool retire_oldest(Queue& queue);
+  bool reached(Queue& queue, i64 fence);
+  void wait(Queue& queue, i64 fence);
+  void order(Queue& later, Queue& earlier, i64 fence);
+  bool drain() noexcept;
+
+  void note(const Launch& launch, const void* arguments, std::size_t bytes);
+  void capture(Recording& recording);
+  void* mark_time();
+  double seconds_between(void* start, void* stop);
+  void collect_timings();
+
+  const std::unique_ptr<const Runtime> runtime_;
   const std::chrono::duration<double> stall_;
+  const u64 identity_;
   std::recursive_mutex mutex_;
   std::string failure_;
-  int ordinal_ = 0;
   void* module_ = nullptr;
-  void* stream_ = nullptr;
-  void* timer_[2] = {};
-  std::unordered_map<const char*, void*> functions_;
-  std::deque<Fence> pending_;
-  std::vector<void*> spare_events_;
-  i64 last_fence_ = 0;
-  i64 queued_since_fence_ = 0;
+  std::map<std::string, Function, std::less<>> functions_;
+  Queue work_, transfers_;
+  std::vector<void*> spare_events_, spare_timing_events_;
+  Counts counts_;
+  std::shared_ptr<Recording> recording_;
+  void* timer_start_ = nullptr;
+  bool profiling_ = false;
+  std::vector<Timing> timings_;
+  Profile profile_;
 };
+
+// For Device's own methods.
+#define HALOQ_CALL_RUNTIME(call, ...) check(runtime_->call(__VA_ARGS__), runtime_->call.name)
 
 }  // namespace haloq::gpu

@@ -94,6 +94,7 @@ struct Kernel {
   using Arguments = T;
   const char* name;
   i32 threads;
+  i32 shared_bytes = 0;  // dynamic shared memory for each workgroup
 };
 
 namespace kernel {

@@ -1,24 +1,36 @@
-// haloq.native._hip: the back end for gfx1151.
-#include <pybind11/pybind11.h>
+// haloq.native._gpu: the back end for AMD's and NVIDIA's GPUs. _gpu.pyi describes it.
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
 
 #include "gpu/launches.h"
 #include "gpu/staging_ring.h"
+#include "tensor.h"
+
+namespace py = pybind11;
+using namespace py::literals;
 
 namespace haloq::gpu {
 namespace {
 
 constexpr i64 kWorkspaceBytes = 128 << 20;
 
-class HipBackend final : public Backend {
+Vendor vendor_of(const std::string& name) {
+  if (name != "hip" && name != "cuda") throw std::invalid_argument("a GPU back end is hip or cuda");
+  return name == "hip" ? Vendor::Amd : Vendor::Nvidia;
+}
+
+class GpuBackend final : public Backend {
  public:
-  HipBackend(const std::string& library, std::string code, const std::string& pci_address, bool exact,
-             double stall_seconds, i64 workspace_bytes)
-      : device_(std::make_shared<Device>(library, std::move(code), pci_address, stall_seconds)),
+  GpuBackend(const std::string& name, const std::string& library, const std::string& code,
+             const std::string& address, bool exact, double stall_seconds, i64 workspace_bytes)
+      : device_(std::make_shared<Device>(vendor_of(name), library, code, address, stall_seconds)),
         workspace_(device_->allocate(workspace_bytes)),
         ring_(*device_),
-        context_{*device_, exact, workspace_->data, workspace_bytes} {}
+        context_{*device_, exact, workspace_->data, workspace_bytes} {
+    direct_arena = device_->vendor() == Vendor::Amd;
+  }
 
-  std::string name() const override { return "hip"; }
+  std::string name() const override { return device_->vendor() == Vendor::Amd ? "hip" : "cuda"; }
   bool exact() const override { return context_.exact; }
 
   std::shared_ptr<Buffer> allocate(i64 bytes) override { return device_->allocate(bytes); }
@@ -26,22 +38,42 @@ class HipBackend final : public Backend {
     return direct_arena ? device_->allocate_registered(bytes) : device_->allocate(bytes);
   }
 
+  // Our own pages come first: they are huge, count as the process's, and take direct reads everywhere.
+  std::shared_ptr<Buffer> allocate_pinned(i64 bytes) {
+    try {
+      return device_->allocate_registered(bytes);
+    } catch (const GpuError&) {
+      return device_->allocate_staging(bytes);
+    }
+  }
+
   void upload(u8* to, const void* from, i64 bytes) override {
+    refuse_if_recording(device_->recording());
     ring_.upload(to, static_cast<const u8*>(from), bytes);
   }
   void download(void* to, const u8* from, i64 bytes) override {
+    refuse_if_recording(device_->recording());
     ring_.download(static_cast<u8*>(to), from, bytes);
   }
 
   void launch(const Operation& operation) override { gpu::launch(operation, context_); }
 
-  i64 fence() override { return device_->fence(); }
+  i64 fence() override { return unrecorded().fence(); }
   bool reached(i64 fence) override { return device_->reached(fence); }
-  void wait(i64 fence) override { device_->wait(fence); }
+  void wait(i64 fence) override { unrecorded().wait(fence); }
+
+  void start_recording() override { device_->start_recording(); }
+  std::shared_ptr<Graph> stop_recording() override { return device_->stop_recording(graphs); }
+  void replay(Graph& graph) override { device_->replay(graph, graphs); }
 
   Device& device() { return *device_; }
+  // For what a graph cannot hold.
+  Device& unrecorded() {
+    refuse_if_recording(device_->recording());
+    return *device_;
+  }
 
-  bool direct_arena = true;
+  bool direct_arena;
 
  private:
   const std::shared_ptr<Device> device_;
@@ -50,31 +82,65 @@ class HipBackend final : public Backend {
   const Context context_;
 };
 
+Tensor allocate_pinned(GpuBackend& backend, i64 bytes) {
+  const std::shared_ptr<Buffer> buffer = backend.allocate_pinned(bytes);
+  return {View{buffer->data, 1, bytes, bytes, Type::U8}, buffer};
+}
+
+i64 transfer(GpuBackend& backend, const py::array_t<i64, py::array::c_style>& spans, bool to_gpu,
+             i64 after_fence) {
+  static_assert(sizeof(Span) == 3 * sizeof(i64));
+  if (spans.ndim() != 2 || spans.shape(1) != 3) throw py::value_error("a span is two addresses and a size");
+  const std::span<const Span> list(reinterpret_cast<const Span*>(spans.data()), spans.shape(0));
+  const py::gil_scoped_release released;
+  return backend.unrecorded().transfer(list, to_gpu ? kHostToDevice : kDeviceToHost, after_fence);
+}
+
+py::dict counts(GpuBackend& backend) {
+  const Counts now = backend.device().counts();
+  return py::dict("launches"_a = now.launches, "replays"_a = now.replays, "copies"_a = now.copies,
+                  "transfers"_a = now.transfers, "waits"_a = now.waits);
+}
+
 }  // namespace
 }  // namespace haloq::gpu
 
-PYBIND11_MODULE(_hip, module) {
-  namespace py = pybind11;
+PYBIND11_MODULE(_gpu, module) {
   using namespace haloq::gpu;
-  using namespace py::literals;
+  using haloq::i64;
+  using Self = GpuBackend&;
   py::module_::import("haloq.native._core");
   module.attr("error_type") = py::handle(PyExc_RuntimeError);
   py::register_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(thrown);
     } catch (const GpuError& error) {
-      py::set_error(py::module_::import("haloq.native._hip").attr("error_type"), error.what());
+      py::set_error(py::module_::import("haloq.native._gpu").attr("error_type"), error.what());
     }
   });
   const py::call_guard<py::gil_scoped_release> released;
-  py::class_<HipBackend, haloq::Backend, std::shared_ptr<HipBackend>>(module, "HipBackend")
-      .def(py::init<const std::string&, std::string, const std::string&, bool, double, haloq::i64>(),
-           "library"_a, "code"_a, "pci_address"_a, "exact"_a, "stall_seconds"_a,
+  using Text = const std::string&;
+  py::class_<GpuBackend, haloq::Backend, std::shared_ptr<GpuBackend>>(module, "GpuBackend")
+      .def(py::init([](Text name, Text library, Text code, Text address, bool exact, double stall, i64 bytes) {
+             const py::gil_scoped_release compiling;
+             return std::make_shared<GpuBackend>(name, library, code, address, exact, stall, bytes);
+           }),
+           "name"_a, "library"_a, "code"_a, "address"_a, "exact"_a, "stall_seconds"_a,
            "workspace_bytes"_a = kWorkspaceBytes)
       .def_static("workspace_bytes", [] { return kWorkspaceBytes + StagingRing::kBytes; })
-      .def_readwrite("direct_arena", &HipBackend::direct_arena)
-      .def_property_readonly("runtime_version",
-                             [](HipBackend& self) { return self.device().runtime_version(); })
-      .def("start_timer", [](HipBackend& self) { self.device().start_timer(); })
-      .def("stop_timer", [](HipBackend& self) { return self.device().stop_timer(); }, released);
+      .def_readwrite("direct_arena", &GpuBackend::direct_arena)
+      .def_property_readonly("runtime_version", [](Self self) { return self.device().runtime_version(); })
+      .def_property_readonly("compute_units", [](Self self) { return self.device().compute_units(); })
+      .def_property_readonly("compute_capability", [](Self self) { return self.device().compute_capability(); })
+      .def_property_readonly("shared_bytes_limit", [](Self self) { return self.device().shared_bytes_limit(); })
+      .def_property_readonly("counts", counts)
+      .def("allocate_pinned", allocate_pinned, released)
+      .def("transfer", transfer, "spans"_a, "to_gpu"_a, "after_fence"_a)
+      .def("transferred", [](Self self, i64 ticket) { return self.device().transferred(ticket); })
+      .def("wait_for_transfer", [](Self self, i64 ticket) { self.unrecorded().wait_for_transfer(ticket); }, released)
+      .def("order_after_transfer", [](Self self, i64 ticket) { self.unrecorded().order_after_transfer(ticket); })
+      .def("start_timer", [](Self self) { self.unrecorded().start_timer(); })
+      .def("stop_timer", [](Self self) { return self.unrecorded().stop_timer(); }, released)
+      .def("start_profile", [](Self self) { self.device().start_profile(); })
+      .def("stop_profile", [](Self self) { return self.device().stop_profile(); }, released);
 }

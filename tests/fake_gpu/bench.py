@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from fake_gpu import translator
-from haloq.native._hip import HipBackend
+from haloq.native._gpu import GpuBackend
 from haloq.worker.devices.opening import code_object_path
 
 HERE = Path(__file__).resolve().parent
@@ -50,7 +50,7 @@ def backend(engine, exact=False, code_object=None, stall_seconds=600, **options)
     code_object = code_object or code_object_path()
     if engine == "machine":
         os.environ["FAKE_GPU_PROGRAMS"] = str(programs(code_object))
-    return HipBackend(
+    return GpuBackend(
         str(library(engine)), code_object.read_bytes(), PCI_ADDRESS, exact, stall_seconds, **options
     )
 

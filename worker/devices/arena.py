@@ -10,7 +10,7 @@ import numpy as np
 
 from haloq.monitoring.host import host_memory
 from haloq.native import Tensor
-from haloq.native._hip import HipBackend
+from haloq.native._gpu import GpuBackend
 from haloq.worker.devices.device import system_path
 from haloq.worker.errors import BackendError
 
@@ -27,7 +27,7 @@ class Probe:
     reason: str
 
 
-def probe_arena(backend: HipBackend) -> Probe:
+def probe_arena(backend: GpuBackend) -> Probe:
     """Also sets the back end to use what was found."""
     backend.direct_arena = True
     probe = _probe(backend)
@@ -56,7 +56,7 @@ def lockable_bytes() -> int | None:
     return None if unlimited else limit
 
 
-def _probe(backend: HipBackend) -> Probe:
+def _probe(backend: GpuBackend) -> Probe:
     if swap_bytes() and lockable_bytes() is not None:
         return Probe(False, "there is swap, and locked memory is limited (ulimit -l)")
     target, other = backend.allocate(_TIMED_BYTES), backend.allocate(_TIMED_BYTES)
@@ -73,7 +73,7 @@ def _probe(backend: HipBackend) -> Probe:
     return Probe(True, f"registered memory works: {rates}")
 
 
-def _shows_what_was_written(backend: HipBackend, arena: Tensor, target: Tensor, seed: int) -> bool:
+def _shows_what_was_written(backend: GpuBackend, arena: Tensor, target: Tensor, seed: int) -> bool:
     arena, target = (tensor.view(tensor.type, 1, _CACHED_BYTES) for tensor in (arena, target))
     written = np.random.default_rng(seed).bytes(_CACHED_BYTES)
     ctypes.memmove(arena.host_address, written, _CACHED_BYTES)
@@ -81,7 +81,7 @@ def _shows_what_was_written(backend: HipBackend, arena: Tensor, target: Tensor, 
     return backend.download(target).tobytes() == written
 
 
-def _copy_rate(backend: HipBackend, target: Tensor, source: Tensor) -> float:
+def _copy_rate(backend: GpuBackend, target: Tensor, source: Tensor) -> float:
     seconds = []
     for _ in range(2):
         backend.start_timer()

@@ -6,8 +6,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from haloq.native import BUILD, _hip
-from haloq.native._hip import HipBackend
+from haloq.native import BUILD, _gpu
+from haloq.native._gpu import GpuBackend
 from haloq.worker.devices.arena import probe_arena
 from haloq.worker.devices.check.cases import all_cases
 from haloq.worker.devices.choice import BackendChoice
@@ -16,17 +16,17 @@ from haloq.worker.errors import BackendError
 from haloq.worker.files.folders import cache_folder
 
 _log = logging.getLogger(__name__)
-_hip.error_type = BackendError
+_gpu.error_type = BackendError
 
 _RUNTIME_BYTES = 352 * 2**20  # an allowance for the HIP runtime's libraries, queues and signals
 # What the back end holds besides its buffers.
-OVERHEAD_BYTES = HipBackend.workspace_bytes() + _RUNTIME_BYTES
+OVERHEAD_BYTES = GpuBackend.workspace_bytes() + _RUNTIME_BYTES
 
 # No launch should take a second. Paging and compaction pause the GPU for some seconds.
 _STALL_SECONDS = 60.0
 
 
-def open_hip(choice: BackendChoice, exact: bool) -> HipBackend:
+def open_gpu(choice: BackendChoice, exact: bool) -> GpuBackend:
     """Never call this in a process that will fork: the child could not use the GPU."""
     assert choice.gpu
     hold_gpu(choice.gpu)
@@ -41,12 +41,12 @@ def open_hip(choice: BackendChoice, exact: bool) -> HipBackend:
     return backend
 
 
-def connect(choice: BackendChoice, exact: bool) -> HipBackend:
+def connect(choice: BackendChoice, exact: bool) -> GpuBackend:
     """A back end that nothing has checked."""
     assert choice.gpu and choice.runtime
     hold_gpu(choice.gpu)
     code = code_object_path().read_bytes()
-    return HipBackend(choice.runtime, code, choice.gpu.pci_address, exact, _stall_seconds())
+    return GpuBackend(choice.runtime, code, choice.gpu.pci_address, exact, _stall_seconds())
 
 
 def check_kernels(choice: BackendChoice) -> dict[str, tuple[float, float]]:
@@ -72,7 +72,7 @@ def failures(results: dict[str, tuple[float, float]]) -> list[str]:
 
 
 def code_object_path() -> Path:
-    return Path(_hip.__file__).with_name("gfx1151.hsaco")
+    return Path(_gpu.__file__).with_name("gfx1151.hsaco")
 
 
 def _check_once(choice: BackendChoice) -> None:
@@ -83,7 +83,7 @@ def _check_once(choice: BackendChoice) -> None:
         raise BackendError(f"the GPU fails {len(failed)} of the kernel checks, the first being `{failed[0]}`")
 
 
-def _record_of_passing(choice: BackendChoice, backend: HipBackend) -> Path:
+def _record_of_passing(choice: BackendChoice, backend: GpuBackend) -> Path:
     assert choice.gpu
     setup = repr((BUILD, choice.gpu, choice.gpu.driver, choice.runtime, backend.runtime_version)).encode()
     return (

@@ -110,7 +110,7 @@ def sweep_cost_in_steps(planned: Plan) -> float:
 
 def _open_backend(choice: BackendChoice, settings: EngineSettings) -> Backend:
     if choice.name == "hip":
-        return opening.open_hip(choice, settings.exact)
+        return opening.open_gpu(choice, settings.exact)
     return CpuBackend(_threads(settings), settings.exact)
 
 

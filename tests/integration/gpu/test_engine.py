@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from fake_gpu import bench
 
-from haloq.native._hip import HipBackend
+from haloq.native._gpu import GpuBackend
 from haloq.worker.devices import opening
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.memory.experts.geometry import Geometry
@@ -74,7 +74,7 @@ def test_an_image_encoder(gpu, architecture, exact):
     check_encoder(architecture, exact=exact, backend="hip")
 
 
-class WithoutWaits(HipBackend):
+class WithoutWaits(GpuBackend):
     """Lets the expert cache refill a slot whose readers are still queued."""
 
     def wait(self, fence):
@@ -94,7 +94,7 @@ def test_streaming_in_place_or_by_copies_changes_no_bit_but_a_removed_wait_does(
     resident = logits()
     assert np.array_equal(logits(**smallest_cache(model)), resident) and "copied" not in caplog.text
     with monkeypatch.context() as patch:
-        patch.setattr(opening, "HipBackend", WithoutWaits)
+        patch.setattr(opening, "GpuBackend", WithoutWaits)
         assert not np.array_equal(logits(**smallest_cache(model)), resident)
     monkeypatch.setenv("FAKE_GPU_FAULT", "no-register")
     assert np.array_equal(logits(**smallest_cache(model)), resident) and "copied" in caplog.text

@@ -60,21 +60,21 @@ def test_the_runtime_is_found_under_rocm_path(monkeypatch, tmp_path, place):
 def test_a_runtime_that_does_not_work_is_named(gpu, monkeypatch):
     monkeypatch.setenv("FAKE_GPU_FAULT", "no-device")
     with pytest.raises(BackendError, match="hipInit: no ROCm-capable device"):
-        opening.open_hip(choose(), False)
+        opening.open_gpu(choose(), False)
     monkeypatch.setenv("HALOQ_HIP_LIBRARY", __file__)
     with pytest.raises(BackendError, match="the HIP runtime did not load"):
-        opening.open_hip(choose(), False)
+        opening.open_gpu(choose(), False)
 
 
 def test_kernels_are_checked_once_for_each_driver_and_a_failure_refuses_the_gpu(gpu, monkeypatch):
-    opening.open_hip(choose(), False)
+    opening.open_gpu(choose(), False)
     monkeypatch.setenv("FAKE_GPU_FAULT", "skip:matmul_wide_Q2_K")
-    opening.open_hip(choose(), False)
+    opening.open_gpu(choose(), False)
     with (Path(gpu["HALOQ_GPU_ROOT"]) / "sys/class/kfd/kfd/topology/nodes/1/properties").open("a") as file:
         file.write("fw_version 99\n")
     for _ in range(2):
         with pytest.raises(BackendError, match="fails 2 of the kernel checks, the first being `matmul Q2_K"):
-            opening.open_hip(choose(), False)
+            opening.open_gpu(choose(), False)
 
 
 @pytest.mark.parametrize(
@@ -119,4 +119,4 @@ def test_after_a_stall_or_an_error_every_call_fails_at_once(gpu, monkeypatch, fa
 def test_a_bad_deadline_is_refused(gpu, monkeypatch):
     monkeypatch.setenv("HALOQ_GPU_STALL_SECONDS", "soon")
     with pytest.raises(BackendError, match="positive number of seconds"):
-        opening.open_hip(choose(), False)
+        opening.open_gpu(choose(), False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from haloq.native import Candidates, Type
-from haloq.native._hip import HipBackend
+from haloq.native._gpu import GpuBackend
 from haloq.worker.devices.check.operands import Operands
 
 _WARM_UP_SECONDS = 0.2
@@ -14,7 +14,7 @@ _WIDTH, _HIDDEN = 5120, 2304
 _EXPERT_TYPES = (Type.IQ2_XXS, Type.IQ2_XXS, Type.Q2_K)
 
 
-def measure_rates(backend: HipBackend) -> Iterator[tuple[str, str]]:
+def measure_rates(backend: GpuBackend) -> Iterator[tuple[str, str]]:
     """What was timed, and its rate. The weights of a decode step are more than the GPU's caches hold."""
     for label, build, unit in (
         ("Q8_0 product, 512 rows", lambda o: _product(o, 512, 2048), 1e12),
@@ -30,7 +30,7 @@ def measure_rates(backend: HipBackend) -> Iterator[tuple[str, str]]:
         yield label, f"{rate:.1f} {'T ops/s' if unit == 1e12 else 'GB/s'}"
 
 
-def _seconds(backend: HipBackend, launch: Callable[[], None]) -> float:
+def _seconds(backend: GpuBackend, launch: Callable[[], None]) -> float:
     """The best of the runs that fit the time, in which the clocks come up."""
     best, end = float("inf"), time.monotonic() + _WARM_UP_SECONDS
     while best == float("inf") or time.monotonic() < end:
