@@ -14,12 +14,15 @@ class EngineSettings:
     model: Path  # a local GGUF file: `hf:` names are resolved before an engine starts
     _: KW_ONLY
     vision: Path | None = None  # the image encoder. None takes the model's companion file, if it has one
-    backend: Literal["auto", "cpu", "hip"] = "auto"
+    backend: Literal["auto", "cpu", "hip", "cuda"] = "auto"
     gpu: int = 0
     context: int | None = None
     max_sequences: int | None = None
     live_sequences: int = 0  # seats beyond those, and memory, that are kept for live calls
     expert_cache_bytes: int | None = None
+    host_expert_cache_bytes: int | None = None  # in RAM, beside a discrete GPU
+    memory_bytes: int | None = None  # the most RAM to plan for
+    gpu_memory_bytes: int | None = None
     threads: int | None = None
     exact: bool = False
     sweep_tokens: int | None = None

@@ -71,7 +71,8 @@ py::array download(Backend& backend, const Tensor& tensor) {
 
 void bind_backends(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> released;
-  py::class_<Graph, std::shared_ptr<Graph>>(module, "Graph").def_property_readonly("launches", &Graph::launches);
+  py::class_<Graph, std::shared_ptr<Graph>>(module, "Graph")
+      .def_property_readonly("launches", &Graph::launches);
   BackendClass backend(module, "Backend");
   backend.def_property_readonly("name", &Backend::name)
       .def_property_readonly("exact", &Backend::exact)

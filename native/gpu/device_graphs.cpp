@@ -55,7 +55,8 @@ void Device::replay(Graph& graph, bool as_one) {
     throw std::invalid_argument("the graph is another back end's");
   }
   if (!as_one || profiling_ || recording->noted.empty()) {
-    for (const auto& [launch, arguments] : recording->noted) issue(launch, arguments.data(), arguments.size());
+    for (const auto& [launch, arguments] : recording->noted)
+      issue(launch, arguments.data(), arguments.size());
     return;
   }
   if (!recording->executable) capture(*recording);

@@ -28,7 +28,8 @@ const Device::Function& Device::find_function(const char* name, i32 shared_bytes
   auto found = functions_.find(std::string_view(name));
   if (found == functions_.end()) {
     void* handle = nullptr;
-    check(runtime_->get_function(&handle, module_, name), (std::string("finding the kernel ") + name).c_str());
+    check(runtime_->get_function(&handle, module_, name),
+          (std::string("finding the kernel ") + name).c_str());
     found = functions_.try_emplace(name).first;
     found->second = {found->first.c_str(), handle};
   }

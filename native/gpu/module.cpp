@@ -121,26 +121,33 @@ PYBIND11_MODULE(_gpu, module) {
   const py::call_guard<py::gil_scoped_release> released;
   using Text = const std::string&;
   py::class_<GpuBackend, haloq::Backend, std::shared_ptr<GpuBackend>>(module, "GpuBackend")
-      .def(py::init([](Text name, Text library, Text code, Text address, bool exact, double stall, i64 bytes) {
-             const py::gil_scoped_release compiling;
-             return std::make_shared<GpuBackend>(name, library, code, address, exact, stall, bytes);
-           }),
-           "name"_a, "library"_a, "code"_a, "address"_a, "exact"_a, "stall_seconds"_a,
-           "workspace_bytes"_a = kWorkspaceBytes)
+      .def(
+          py::init([](Text name, Text library, Text code, Text address, bool exact, double stall, i64 bytes) {
+            const py::gil_scoped_release compiling;
+            return std::make_shared<GpuBackend>(name, library, code, address, exact, stall, bytes);
+          }),
+          "name"_a, "library"_a, "code"_a, "address"_a, "exact"_a, "stall_seconds"_a,
+          "workspace_bytes"_a = kWorkspaceBytes)
       .def_static("workspace_bytes", [] { return kWorkspaceBytes + StagingRing::kBytes; })
       .def_readwrite("direct_arena", &GpuBackend::direct_arena)
       .def_property_readonly("runtime_version", [](Self self) { return self.device().runtime_version(); })
       .def_property_readonly("compute_units", [](Self self) { return self.device().compute_units(); })
-      .def_property_readonly("compute_capability", [](Self self) { return self.device().compute_capability(); })
-      .def_property_readonly("shared_bytes_limit", [](Self self) { return self.device().shared_bytes_limit(); })
+      .def_property_readonly("compute_capability",
+                             [](Self self) { return self.device().compute_capability(); })
+      .def_property_readonly("shared_bytes_limit",
+                             [](Self self) { return self.device().shared_bytes_limit(); })
       .def_property_readonly("counts", counts)
       .def("allocate_pinned", allocate_pinned, released)
       .def("transfer", transfer, "spans"_a, "to_gpu"_a, "after_fence"_a)
       .def("transferred", [](Self self, i64 ticket) { return self.device().transferred(ticket); })
-      .def("wait_for_transfer", [](Self self, i64 ticket) { self.unrecorded().wait_for_transfer(ticket); }, released)
-      .def("order_after_transfer", [](Self self, i64 ticket) { self.unrecorded().order_after_transfer(ticket); })
+      .def(
+          "wait_for_transfer", [](Self self, i64 ticket) { self.unrecorded().wait_for_transfer(ticket); },
+          released)
+      .def("order_after_transfer",
+           [](Self self, i64 ticket) { self.unrecorded().order_after_transfer(ticket); })
       .def("start_timer", [](Self self) { self.unrecorded().start_timer(); })
-      .def("stop_timer", [](Self self) { return self.unrecorded().stop_timer(); }, released)
+      .def(
+          "stop_timer", [](Self self) { return self.unrecorded().stop_timer(); }, released)
       .def("start_profile", [](Self self) { self.device().start_profile(); })
       .def("stop_profile", [](Self self) { return self.device().stop_profile(); }, released);
 }

@@ -76,7 +76,8 @@ class Hip final : public LoadedRuntime {
              const void* arguments, std::size_t bytes) const override {
     void* extra[] = {reinterpret_cast<void*>(kLaunchBuffer), const_cast<void*>(arguments),
                      reinterpret_cast<void*>(kLaunchBufferSize), &bytes, reinterpret_cast<void*>(kLaunchEnd)};
-    return launch_kernel(function, grid.x, grid.y, grid.z, threads, 1, 1, shared_bytes, stream, nullptr, extra);
+    return launch_kernel(function, grid.x, grid.y, grid.z, threads, 1, 1, shared_bytes, stream, nullptr,
+                         extra);
   }
 
   int copy(void* to, const void* from, std::size_t bytes, int direction, void* stream) const override {
@@ -100,7 +101,8 @@ class Cuda final : public LoadedRuntime {
     compute_units = attribute(kCudaComputeUnits);
     compute_capability = 10 * attribute(kCudaMajor) + attribute(kCudaMinor);
     shared_bytes_limit = attribute(kCudaSharedBytes);
-    if (compute_capability < kLeastComputeCapability) throw GpuError("the GPU's compute capability is below 8.0");
+    if (compute_capability < kLeastComputeCapability)
+      throw GpuError("the GPU's compute capability is below 8.0");
     REQUIRE(cuDevicePrimaryCtxRetain, &context_, device_);  // until the process ends, like its modules
   }
 
@@ -170,7 +172,8 @@ class Cuda final : public LoadedRuntime {
 
 }  // namespace
 
-std::unique_ptr<Runtime> Runtime::open(Vendor vendor, const std::string& library, const std::string& address) {
+std::unique_ptr<Runtime> Runtime::open(Vendor vendor, const std::string& library,
+                                       const std::string& address) {
   if (vendor == Vendor::Amd) return std::make_unique<Hip>(library, address);
   return std::make_unique<Cuda>(library, address);
 }

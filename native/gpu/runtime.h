@@ -51,17 +51,17 @@
   X(hipModuleLoadData, void** module, const void* image)      \
   X(hipMemcpyAsync, void* to, const void* from, std::size_t bytes, int kind, void* stream)
 
-#define HALOQ_CUDA_CALLS(X)                                                                                \
-  X(cuGetErrorString, int error, const char** text)                                                        \
-  X(cuDeviceGetCount, int* count)                                                                          \
-  X(cuDeviceGet, int* device, int ordinal)                                                                 \
-  X(cuDeviceGetUuid, void* uuid, int device)                                                               \
-  X(cuDevicePrimaryCtxRetain, void** context, int device)                                                  \
-  X(cuCtxSetCurrent, void* context)                                                                        \
-  X(cuModuleLoadDataEx, void** module, const void* image, unsigned count, int* options, void** values)     \
-  X(cuFuncGetAttribute, int* value, int attribute, void* function)                                         \
-  X(cuFuncSetAttribute, void* function, int attribute, int value)                                          \
-  X(cuMemcpyHtoDAsync_v2, void* to, const void* from, std::size_t bytes, void* stream)                     \
+#define HALOQ_CUDA_CALLS(X)                                                                            \
+  X(cuGetErrorString, int error, const char** text)                                                    \
+  X(cuDeviceGetCount, int* count)                                                                      \
+  X(cuDeviceGet, int* device, int ordinal)                                                             \
+  X(cuDeviceGetUuid, void* uuid, int device)                                                           \
+  X(cuDevicePrimaryCtxRetain, void** context, int device)                                              \
+  X(cuCtxSetCurrent, void* context)                                                                    \
+  X(cuModuleLoadDataEx, void** module, const void* image, unsigned count, int* options, void** values) \
+  X(cuFuncGetAttribute, int* value, int attribute, void* function)                                     \
+  X(cuFuncSetAttribute, void* function, int attribute, int value)                                      \
+  X(cuMemcpyHtoDAsync_v2, void* to, const void* from, std::size_t bytes, void* stream)                 \
   X(cuMemcpyDtoHAsync_v2, void* to, void* from, std::size_t bytes, void* stream)
 
 namespace haloq::gpu {

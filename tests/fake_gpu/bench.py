@@ -18,6 +18,7 @@ HERE = Path(__file__).resolve().parent
 NATIVE = HERE.parents[1] / "native"
 BUILDS = Path(os.environ.get("FAKE_GPU_BUILDS", HERE.parents[1] / "build/fake_gpu"))
 PCI_ADDRESS = "0000:c5:00.0"
+UUID = "GPU-00112233-4455-6677-8899-aabbccddeeff"
 
 _COMMON = (
     *("-std=c++20", "-march=x86-64-v3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Werror"),
@@ -45,13 +46,33 @@ def environment(engine, root: Path, memory_bytes=100 * 2**30):
     return variables
 
 
-def backend(engine, exact=False, code_object=None, stall_seconds=600, **options):
+def nvidia_environment(root: Path, gpus=((89, 24 * 2**30),)):
+    """The same for NVIDIA. Each GPU is a compute capability and its memory, which is 0 for a DGX Spark."""
+    for folder in ("usr/lib", "dev", "tmp"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    (root / "nvidia-gpus").write_text("".join(f"{kind} {size} {size}\n" for kind, size in gpus))
+    for index in range(len(gpus)):
+        (root / f"dev/nvidia{index}").touch()
+    for name, target in (("libcuda.so.1", library("shim")), ("libnvidia-ml.so.1", _nvml())):
+        (root / "usr/lib" / name).unlink(missing_ok=True)
+        (root / "usr/lib" / name).symlink_to(target)
+    return {"HALOQ_GPU_ROOT": str(root)}
+
+
+@cache
+def _nvml():
+    source, options = HERE / "nvml.cpp", ("-std=c++20", "-fPIC", "-shared", "-Wl,-soname,libnvidia-ml.so.1")
+    return _built("libnvidia-ml.so", [source], options, lambda out: _compiler(*options, source, "-o", out))
+
+
+def backend(engine, exact=False, code_object=None, stall_seconds=600, name="hip", **options):
     """Straight on the stand-in, with no lock, check or probe."""
     code_object = code_object or code_object_path()
     if engine == "machine":
         os.environ["FAKE_GPU_PROGRAMS"] = str(programs(code_object))
+    address = PCI_ADDRESS if name == "hip" else UUID
     return GpuBackend(
-        str(library(engine)), code_object.read_bytes(), PCI_ADDRESS, exact, stall_seconds, **options
+        name, str(library(engine)), code_object.read_bytes(), address, exact, stall_seconds, **options
     )
 
 

@@ -39,6 +39,7 @@ class Backend(StrEnum):
     AUTO = "auto"
     CPU = "cpu"
     HIP = "hip"
+    CUDA = "cuda"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,13 @@ class EngineOptions:
     expert_cache: Annotated[
         str, setting("expert-cache", "Memory for experts, such as 92GiB.", metavar="auto|SIZE")
     ] = "auto"
+    host_expert_cache: Annotated[
+        str, setting("host-expert-cache", "RAM for experts, beside a discrete GPU.", metavar="auto|SIZE")
+    ] = "auto"
+    memory: Annotated[str | None, setting("memory", "Plan for this much RAM.", metavar="SIZE")] = None
+    gpu_memory: Annotated[
+        str | None, setting("gpu-memory", "Plan for this much GPU memory.", metavar="SIZE")
+    ] = None
     sweep_tokens: Annotated[
         int | None, setting("sweep-tokens", "Prompt tokens that share one pass over the weights.", min=1)
     ] = None
@@ -62,7 +70,10 @@ class EngineOptions:
 
     def settings(self, weights: bool = True) -> EngineSettings:
         """Downloads and converts the model if need be."""
-        expert_cache_bytes = None if self.expert_cache == "auto" else parse_size(self.expert_cache)
+        sizes = (self.expert_cache, self.host_expert_cache, self.memory, self.gpu_memory)
+        cache, host_cache, memory, gpu_memory = (
+            None if size is None or size == "auto" else parse_size(size) for size in sizes
+        )
         return EngineSettings(
             model=model_path(self.model, weights),
             vision=vision_path(self.vision, weights),
@@ -70,7 +81,10 @@ class EngineOptions:
             gpu=self.gpu,
             context=self.context,
             max_sequences=self.max_sequences,
-            expert_cache_bytes=expert_cache_bytes,
+            expert_cache_bytes=cache,
+            host_expert_cache_bytes=host_cache,
+            memory_bytes=memory,
+            gpu_memory_bytes=gpu_memory,
             sweep_tokens=self.sweep_tokens,
             threads=self.threads,
             exact=self.exact,

@@ -1,1 +1,1 @@
-"""Finding, checking and opening a Strix Halo GPU."""
+"""Finding, checking and opening a GPU: a Strix Halo's, or one of NVIDIA's."""

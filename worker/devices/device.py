@@ -1,4 +1,4 @@
-"""What the kernel driver says about GPUs. Nothing here touches the HIP runtime."""
+"""What the kernel driver says about AMD's GPUs. Nothing here touches the HIP runtime."""
 
 import os
 import platform
@@ -14,14 +14,15 @@ def system_path(path: str) -> Path:
 
 
 @dataclass(frozen=True)
-class Gpu:
+class AmdGpu:
     target: str
-    pci_address: str
+    address: str
     render_minor: int
     firmware: int
+    discrete = False  # its memory is the host's RAM
 
     @property
-    def render_node(self) -> Path:
+    def node(self) -> Path:
         return system_path(f"/dev/dri/renderD{self.render_minor}")
 
     @property
@@ -52,14 +53,14 @@ class Gpu:
             return None
 
 
-def list_gpus() -> list[Gpu]:
+def list_gpus() -> list[AmdGpu]:
     """The AMD GPUs that this process may see, in the driver's order."""
     nodes = system_path("/sys/class/kfd/kfd/topology/nodes").glob("[0-9]*")
     found = (_read_node(node) for node in sorted(nodes, key=lambda node: int(node.name)))
     return [gpu for gpu in found if gpu]
 
 
-def _read_node(node: Path) -> Gpu | None:
+def _read_node(node: Path) -> AmdGpu | None:
     try:
         lines = (node / "properties").read_text().splitlines()
         properties = {key: int(value) for key, value in map(str.split, lines)}
@@ -69,9 +70,9 @@ def _read_node(node: Path) -> Gpu | None:
         return None
     version, location = properties.get("gfx_target_version", 0), properties.get("location_id", 0)
     bus, device, function = location >> 8 & 255, location >> 3 & 31, location & 7
-    return Gpu(
+    return AmdGpu(
         target=f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}",
-        pci_address=f"{properties.get('domain', 0):04x}:{bus:02x}:{device:02x}.{function}",
+        address=f"{properties.get('domain', 0):04x}:{bus:02x}:{device:02x}.{function}",
         render_minor=properties.get("drm_render_minor", 128),
         firmware=properties.get("fw_version", 0),
     )

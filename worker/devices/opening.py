@@ -1,4 +1,4 @@
-"""Opens the HIP back end: takes the GPU, checks its kernels once, and probes its memory."""
+"""Opens a GPU back end: takes the GPU, checks its kernels once, and probes its memory."""
 
 import hashlib
 import logging
@@ -10,15 +10,16 @@ from haloq.native import BUILD, _gpu
 from haloq.native._gpu import GpuBackend
 from haloq.worker.devices.arena import probe_arena
 from haloq.worker.devices.check.cases import all_cases
-from haloq.worker.devices.choice import BackendChoice
+from haloq.worker.devices.choice import BackendChoice, Gpu
 from haloq.worker.devices.lock import hold_gpu
+from haloq.worker.devices.nvidia import NvidiaGpu
 from haloq.worker.errors import BackendError
 from haloq.worker.files.folders import cache_folder
 
 _log = logging.getLogger(__name__)
 _gpu.error_type = BackendError
 
-_RUNTIME_BYTES = 352 * 2**20  # an allowance for the HIP runtime's libraries, queues and signals
+_RUNTIME_BYTES = 352 * 2**20  # an allowance for the runtime's libraries, queues and signals
 # What the back end holds besides its buffers.
 OVERHEAD_BYTES = GpuBackend.workspace_bytes() + _RUNTIME_BYTES
 
@@ -33,6 +34,8 @@ def open_gpu(choice: BackendChoice, exact: bool) -> GpuBackend:
     try:
         _check_once(choice)
         backend = connect(choice, exact)
+        if choice.gpu.discrete:
+            return backend
         probe = probe_arena(backend)
     except BackendError as error:
         raise BackendError(f"{error}. Run `haloq doctor`, or use --backend cpu.") from None
@@ -45,8 +48,8 @@ def connect(choice: BackendChoice, exact: bool) -> GpuBackend:
     """A back end that nothing has checked."""
     assert choice.gpu and choice.runtime
     hold_gpu(choice.gpu)
-    code = code_object_path().read_bytes()
-    return GpuBackend(choice.runtime, code, choice.gpu.pci_address, exact, _stall_seconds())
+    code = code_object_path(choice.gpu).read_bytes()
+    return GpuBackend(choice.name, choice.runtime, code, choice.gpu.address, exact, _stall_seconds())
 
 
 def check_kernels(choice: BackendChoice) -> dict[str, tuple[float, float]]:
@@ -71,8 +74,16 @@ def failures(results: dict[str, tuple[float, float]]) -> list[str]:
     return [name for name, (error, tolerance) in results.items() if error > tolerance]
 
 
-def code_object_path() -> Path:
-    return Path(_gpu.__file__).with_name("gfx1151.hsaco")
+def code_object_path(gpu: Gpu | None = None) -> Path:
+    """The kernels for this GPU, or for a Strix Halo. A cubin spares the driver compiling the PTX."""
+    folder = Path(_gpu.__file__).parent
+    if not isinstance(gpu, NvidiaGpu):
+        return folder / "gfx1151.hsaco"
+    names = ["sm_90a.cubin", "sm_90a.ptx"] * (gpu.capability == 90) + ["sm_80.cubin", "sm_80.ptx"]
+    for name in names:
+        if (folder / name).exists():
+            return folder / name
+    raise BackendError(f"this build has no kernels for NVIDIA: {folder / names[-1]} is missing")
 
 
 def _check_once(choice: BackendChoice) -> None:
@@ -87,7 +98,9 @@ def _record_of_passing(choice: BackendChoice, backend: GpuBackend) -> Path:
     assert choice.gpu
     setup = repr((BUILD, choice.gpu, choice.gpu.driver, choice.runtime, backend.runtime_version)).encode()
     return (
-        cache_folder() / "gpu-checks-1" / hashlib.sha256(code_object_path().read_bytes() + setup).hexdigest()
+        cache_folder()
+        / "gpu-checks-1"
+        / hashlib.sha256(code_object_path(choice.gpu).read_bytes() + setup).hexdigest()
     )
 
 

@@ -16,7 +16,7 @@ def fingerprint(settings: EngineSettings) -> str:
     """Loads no weights."""
     gguf = open_gguf(settings.model)
     return fingerprint_of(
-        gguf.digest(), open_vision(gguf, settings.vision), choose_backend(settings).name, settings.exact
+        gguf.digest(), open_vision(gguf, settings.vision), choose_backend(settings).arithmetic, settings.exact
     )
 
 

@@ -10,6 +10,7 @@ import psutil
 from haloq.native import Backend, CpuBackend
 from haloq.worker.devices import opening
 from haloq.worker.devices.choice import BackendChoice, choose_backend
+from haloq.worker.devices.lock import hold_gpu
 from haloq.worker.engine.checkpoint_files import CheckpointFiles
 from haloq.worker.engine.checkpoints import Checkpoints
 from haloq.worker.engine.engine import Engine
@@ -17,6 +18,7 @@ from haloq.worker.engine.fingerprint import file_times, fingerprint_of
 from haloq.worker.engine.footprint import Footprint
 from haloq.worker.engine.scheduler import Scheduler
 from haloq.worker.engine.seats import Seats
+from haloq.worker.errors import BackendError
 from haloq.worker.files.folders import cache_folder
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.files.layouts.vision import open_vision, read_vision, warn_of_other_revision
@@ -26,7 +28,7 @@ from haloq.worker.layers.vision.inputs import ImageInputs
 from haloq.worker.memory.admission.plan import Plan
 from haloq.worker.memory.admission.planner import plan
 from haloq.worker.memory.admission.reading import Reading, read_memory
-from haloq.worker.memory.admission.watch import MemoryWatch, offer_to_oom_killer
+from haloq.worker.memory.admission.watch import MemoryWatch, TwoPoolWatch, offer_to_oom_killer
 from haloq.worker.memory.counters import Counters, EngineInfo
 from haloq.worker.memory.dense import load_dense
 from haloq.worker.memory.experts.cache import ExpertCache
@@ -51,10 +53,12 @@ def open_engine(
     log.info("Computing on the %s back end: %s.", choice.name, choice.reason)
     needs = needs_of(layout, not packed_state, vision)
     offer_to_oom_killer()
-    planned = plan(
-        layout, needs, read_memory(choice.gpu), settings, workspace_bytes(choice.name == "hip", settings)
-    )
-    watch, counters = MemoryWatch(planned, choice.gpu), Counters(ledger_bytes=planned.items)
+    if choice.gpu:
+        hold_gpu(choice.gpu)  # first, or another engine's memory would pass for a lack of it
+    reading = read_memory(choice.gpu).capped(settings.memory_bytes, settings.gpu_memory_bytes)
+    planned = plan(layout, needs, reading, settings, workspace_bytes(reading.on_gpu, settings))
+    watch = TwoPoolWatch(planned) if planned.host else MemoryWatch(planned, choice.gpu)
+    counters = Counters(ledger_bytes=planned.ledger)
 
     backend = _open_backend(choice, settings)
     weights = load_dense(backend, {**layout.dense, "output": layout.tensors["output"]}, on_progress)
@@ -69,7 +73,7 @@ def open_engine(
     resources = Resources(backend, weights, scratch, footprint.pages, cache, counters, packed_state, images)
     model = FAMILIES[layout.architecture].model(layout, resources)
 
-    fingerprint = fingerprint_of(digest, vision_file, choice.name, settings.exact)
+    fingerprint = fingerprint_of(digest, vision_file, choice.arithmetic, settings.exact)
     checkpoints = None
     if settings.checkpoint_folder:
         origin = f"{fingerprint} {file_times(settings)}"
@@ -88,15 +92,27 @@ def preview_plan(settings: EngineSettings, memory_bytes: int | None, gpu_bytes: 
     """From the header alone, for this machine or for one with so much available."""
     gguf = open_gguf(settings.model, header_only=True)
     layout, vision_file = read_layout(gguf), open_vision(gguf, settings.vision, header_only=True)
-    if memory_bytes is None and gpu_bytes is None:
-        reading = read_memory(choose_backend(settings).gpu)
-    else:
-        reading = read_memory() if memory_bytes is None else Reading(memory_bytes)
-        on_gpu = settings.backend == "hip" or choose_backend(settings).name == "hip"
-        if settings.backend != "cpu":
-            reading = replace(reading, gpu_bytes=gpu_bytes, on_gpu=on_gpu or gpu_bytes is not None)
+    reading = _imagined_reading(settings, memory_bytes, gpu_bytes)
     needs = needs_of(layout, settings.exact, read_vision(vision_file, layout) if vision_file else None)
     return plan(layout, needs, reading, settings, workspace_bytes(reading.on_gpu, settings))
+
+
+def _imagined_reading(settings: EngineSettings, memory_bytes: int | None, gpu_bytes: int | None) -> Reading:
+    """What is not given is this machine's. Without such a GPU here, `cuda` with its own memory is a card."""
+    if memory_bytes is None and gpu_bytes is None:
+        return read_memory(choose_backend(settings).gpu)
+    reading = read_memory() if memory_bytes is None else Reading(memory_bytes)
+    if settings.backend == "cpu":
+        return reading
+    try:
+        gpu = choose_backend(settings).gpu
+    except BackendError:
+        discrete = settings.backend == "cuda" and gpu_bytes is not None
+        return replace(reading, gpu_bytes=gpu_bytes, on_gpu=True, discrete=discrete)
+    if gpu and gpu.discrete:
+        gpu_bytes = read_memory(gpu).gpu_bytes if gpu_bytes is None else gpu_bytes
+        return replace(reading, gpu_bytes=gpu_bytes, on_gpu=True, discrete=True)
+    return replace(reading, gpu_bytes=gpu_bytes, on_gpu=gpu is not None or gpu_bytes is not None)
 
 
 def workspace_bytes(on_gpu: bool, settings: EngineSettings) -> int:
@@ -109,7 +125,7 @@ def sweep_cost_in_steps(planned: Plan) -> float:
 
 
 def _open_backend(choice: BackendChoice, settings: EngineSettings) -> Backend:
-    if choice.name == "hip":
+    if choice.gpu:
         return opening.open_gpu(choice, settings.exact)
     return CpuBackend(_threads(settings), settings.exact)
 

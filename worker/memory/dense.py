@@ -60,19 +60,23 @@ def _fill(
     paths = sorted({info.path for info in tensors})
     reader = open_reader(paths, WEIGHT_THREADS)
     pending: deque[tuple[Read, Tensor, NDArray[np.uint8] | None]] = deque()
+    spare_buffers: list[NDArray[np.uint8]] = []
 
     def land_oldest() -> None:
         read, chunk, staging = pending.popleft()
         finish(read)
         if staging is not None:
-            backend.upload(chunk, staging)
+            backend.upload(chunk, staging[: chunk.nbytes])
+            spare_buffers.append(staging)
         if on_progress:
             on_progress()
 
     for info, tensor in tensors.items():
         for start in range(0, info.nbytes, _CHUNK_BYTES):
             chunk = tensor.view(Type.U8, 1, min(_CHUNK_BYTES, info.nbytes - start), start)
-            staging = None if chunk.host_address else host_buffer(chunk.nbytes)
+            staging = None
+            if not chunk.host_address:
+                staging = spare_buffers.pop() if spare_buffers else host_buffer(_CHUNK_BYTES)
             address = chunk.host_address if staging is None else staging.ctypes.data
             span = np.array([[paths.index(info.path), info.offset + start, chunk.nbytes, 0]])
             pending.append((reader.start(span, address, (chunk, staging)), chunk, staging))

@@ -19,6 +19,7 @@ namespace fake_gpu {
 
 template <class Arguments>
 bool add_kernel(const haloq::gpu::Kernel<Arguments>& kernel, void (*body)(const Arguments&)) {
+  parameter_bytes()[kernel.name] = sizeof(Arguments);
   kernels()[kernel.name] = [kernel, body](const Launch& launch) {
     if (launch.arguments.size() != sizeof(Arguments) || launch.threads != u32(kernel.threads)) {
       fault(std::string("a launch does not fit ") + kernel.name);

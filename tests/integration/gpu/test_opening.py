@@ -45,7 +45,7 @@ def test_auto_says_why_it_took_the_cpu_and_hip_refuses(gpu, monkeypatch, tmp_pat
     with pytest.raises(BackendError, match=reason) as refusal:
         choose("hip", gpu=index)
     automatic = choose("auto", gpu=index)
-    assert automatic.name == "cpu" and automatic.reason in str(refusal.value)
+    assert automatic.name == "cpu" and automatic.reason.split(", and NVIDIA")[0] in str(refusal.value)
 
 
 @pytest.mark.parametrize("place", ["lib/libamdhip64.so.7", "core-10.1/lib/libamdhip64.so.8"])

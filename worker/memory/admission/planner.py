@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from haloq.worker.errors import AdmissionError
 from haloq.worker.files.layouts.base import Layout
-from haloq.worker.memory.admission.limits import available_for, ceilings, remedy_for
+from haloq.worker.memory.admission.host_pool import with_host_pool
+from haloq.worker.memory.admission.limits import available_for, card_ceiling, ceilings, remedy_for
 from haloq.worker.memory.admission.plan import LIMIT_NAMES, Plan, format_size
 from haloq.worker.memory.admission.reading import Reading
 from haloq.worker.memory.experts.arena import STAGING_SLOTS
@@ -31,6 +32,7 @@ _INTERPRETER_BYTES = 40 * 2**20, 256  # with its libraries and the model's heade
 _TOKENIZER_BYTES = 36 * 2**20, 768  # with the grammars' tables, while it encodes a long prompt
 _LEAST_GROWTH_BYTES = 16 * 2**20  # of a process that is larger already
 _HELD_TOKEN_BYTES = 12  # the ids of a job, its sequence and a saved prefix
+_CARD_CONTEXT_BYTES = 512 * 2**20  # an allowance for the driver's context, the threads' stacks and graphs
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,19 @@ def plan(
 ) -> Plan:
     """Raises AdmissionError if what is required, or what the settings ask for, does not fit."""
     planner = _Planner(layout, needs, reading, settings, backend_workspace_bytes)
+    planned = _first_pool(planner, settings)
+    if reading.discrete:
+        sizes = _Sizes(planned.sweep_tokens, planned.max_sequences, planned.context)
+        items = planner.host_items | {"host_scratch": planner.host_scratch_bytes(sizes)}
+        return with_host_pool(planned, planner.geometry, reading, items, settings.host_expert_cache_bytes)
+    if settings.host_expert_cache_bytes is not None:
+        raise AdmissionError("--host-expert-cache is for a discrete GPU. Here, use --expert-cache.")
+    return planned
+
+
+def _first_pool(planner: "_Planner", settings: EngineSettings) -> Plan:
     automatic = planner.plan(None)
-    if settings.expert_cache_bytes is None or not layout.experts:
+    if settings.expert_cache_bytes is None or not planner.layout.experts:
         return automatic
     asked, geometry = settings.expert_cache_bytes, planner.geometry
     if asked < geometry.least_bytes:
@@ -81,8 +94,15 @@ class _Planner:
             "vision": needs.vision_bytes,
             "workspace": workspace_bytes + staging_bytes,
         }
-        self.ceilings = ceilings(reading, sum(host_only.values()))
-        self.items = host_only | fixed
+        self.discrete = reading.discrete
+        if reading.discrete:
+            # The runtime and the images need room on both sides.
+            self.host_items = host_only | {"host_workspace": fixed["workspace"] + needs.vision_bytes}
+            self.items = fixed = fixed | {"workspace": workspace_bytes + _CARD_CONTEXT_BYTES}
+            self.ceilings = [card_ceiling(reading.gpu_bytes or 0)]
+        else:
+            self.ceilings = ceilings(reading, sum(host_only.values()))
+            self.items = host_only | fixed
         self.room = self.ceilings[0].room_bytes - sum(fixed.values())  # for scratch, state and cache
 
     def plan(self, fixed_cache_bytes: int | None) -> Plan:
@@ -175,8 +195,13 @@ class _Planner:
         return max(1 << (tokens - 1).bit_length(), _CPU_SWEEP_TOKENS)
 
     def _scratch_bytes(self, sizes: _Sizes) -> int:
+        rows = max(sizes.sweep_tokens, sizes.sequences)
+        on_device = self.needs.device_scratch_bytes(rows, sizes.sequences, sizes.context)
+        return on_device if self.discrete else on_device + self.host_scratch_bytes(sizes)
+
+    def host_scratch_bytes(self, sizes: _Sizes) -> int:
         id_bytes = _HELD_TOKEN_BYTES * sum(count * tokens for count, tokens in _typical_load(sizes))
-        return self.needs.scratch_bytes(sizes.sweep_tokens, sizes.sequences, sizes.context) + id_bytes
+        return self.needs.host_scratch_bytes(max(sizes.sweep_tokens, sizes.sequences)) + id_bytes
 
     def _state_bytes(self, context: int) -> int:
         return self.needs.state.pages(context) * self.needs.state.page_bytes

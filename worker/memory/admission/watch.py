@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from haloq.monitoring import host
-from haloq.worker.devices.device import Gpu
+from haloq.worker.devices.choice import Gpu
 from haloq.worker.memory.admission.plan import Plan, format_size
 from haloq.worker.memory.admission.reading import Reading, read_memory
 
@@ -121,3 +121,16 @@ class MemoryWatch:
             self._strain_bytes = min(self._strain_bytes + 2 * step, most)
         else:
             self._strain_bytes = max(self._strain_bytes - step, 0)
+
+
+class TwoPoolWatch(MemoryWatch):
+    """No program can take a discrete GPU's memory from us, so only the experts in RAM give way."""
+
+    def __init__(
+        self, plan: Plan, root: Path = host.ROOT, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        super().__init__(plan, None, root, clock)
+        self.ram = MemoryWatch(plan.in_ram(), None, root, clock)
+
+    def poll(self, held_bytes: int) -> bool:
+        return False

@@ -49,6 +49,7 @@ class ExpertCache:
         self._layer_counts = list(self._usage.counts)
         self._slots: list[int] = []
         self._all_present = False
+        self.generation = 0  # changes with `resident` and with its addresses
         self._streaming = False
         self._deferred_budget: int | None = None
         self._sweeping = False
@@ -63,6 +64,15 @@ class ExpertCache:
     @property
     def nbytes(self) -> int:
         return self._geometry.bytes_of(self._slots)
+
+    @property
+    def resident(self) -> bool:
+        """Every expert is on the device, and stays there until `generation` changes."""
+        return self._all_present
+
+    def addresses(self, layer: int) -> NDArray[np.int64]:
+        """Of each expert's gate, up and down. Valid while `resident`."""
+        return self._layer_addresses[layer]
 
     def stream(self, layer: int, experts: Ints, pair_counts: Ints, in_order: bool, sweep: bool) -> Groups:
         """Yields ascending subsets of `experts`, each with its gate, up and down addresses.
@@ -108,6 +118,7 @@ class ExpertCache:
             return
         self._reset()
         self._usage.refresh()
+        self.generation += 1
         self._all_present = False
         try:
             for kind, slots in enumerate(wanted):
@@ -124,6 +135,7 @@ class ExpertCache:
     def close(self) -> None:
         self._save_usage()
         self._reset()
+        self.generation += 1
         self._all_present = False
         for kind in range(len(self._slots)):
             self._arena.shrink(kind, 0)
@@ -248,6 +260,7 @@ class ExpertCache:
             self._loader.land()
             if not self._arena.reads:
                 self._reset()
+                self.generation += 1
                 self._all_present = True
         if time.monotonic() - self._saved_at > _SAVE_SECONDS:
             self._save_usage()

@@ -17,6 +17,7 @@ class Geometry:
     """
 
     def __init__(self, layout: Layout) -> None:
+        self.experts = layout.expert_count
         self.paths = sorted({tensor.path for tensors in layout.experts.values() for tensor in tensors})
         # For each layer, expert and matrix, the reader's span: file, offset, bytes, place in the slot.
         self.spans = np.zeros((len(layout.experts), layout.expert_count, 3, 4), np.int64)

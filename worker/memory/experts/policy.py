@@ -16,6 +16,11 @@ def window_slots(slots: int, experts: int, sweep: bool) -> int:
     return max(min(share, experts), 2)
 
 
+def passing_slots(slots: int, experts: int) -> int:
+    """How many of a discrete GPU's slots are never anchored, so that experts from RAM can pass through."""
+    return min(window_slots(slots, experts, sweep=True), slots)
+
+
 class Placement:
     """An expert's key is `layer * experts + expert`. Each class of layers numbers its own slots from 0.
 

@@ -13,7 +13,7 @@ import numpy as np
 from haloq.monitoring import host
 from haloq.native import BUILD, CpuBackend
 from haloq.worker.devices.arena import lockable_bytes, swap_bytes
-from haloq.worker.devices.device import Gpu
+from haloq.worker.devices.device import AmdGpu
 from haloq.worker.memory.admission.plan import format_size
 from haloq.worker.memory.disk import WEIGHT_THREADS, finish, host_buffer, open_reader
 from haloq.worker.tools.doctor.finding import Finding
@@ -44,7 +44,7 @@ def check_host() -> Iterator[Finding]:
         yield Finding("swap", "none")
 
 
-def check_gpu_setup(gpu: Gpu) -> Iterator[Finding]:
+def check_gpu_setup(gpu: AmdGpu) -> Iterator[Finding]:
     if tuple(map(int, re.findall(r"\d+", platform.release())[:3])) < _LEAST_KERNEL:
         yield Finding(
             "driver", gpu.driver, "warn", "AMD asks for Linux 6.18.4 or later, or Ubuntu's backports"
@@ -66,7 +66,7 @@ def check_gpu_setup(gpu: Gpu) -> Iterator[Finding]:
         yield Finding("locked memory", text if lockable is None else f"{text}, which is enough without swap")
 
 
-def _check_gpu_memory(gpu: Gpu) -> Finding:
+def _check_gpu_memory(gpu: AmdGpu) -> Finding:
     limit, ram = gpu.memory_limit_bytes, host.host_memory().total_bytes
     if limit is None:
         return Finding(

@@ -26,7 +26,7 @@ def check_machine(gpu_index: int, model: Path | None) -> Iterator[Finding]:
         yield Finding("model's disk", "not measured: give --model")
     try:
         gpu = usable_gpu(gpu_index)
-        yield Finding("GPU", f"{gpu.target} at {gpu.pci_address}, which this user may open")
+        yield Finding("GPU", f"{gpu.target} at {gpu.address}, which this user may open")
         yield from machine.check_gpu_setup(gpu)
         runtime = usable_runtime()
     except BackendError as error:

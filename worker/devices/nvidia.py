@@ -1,0 +1,133 @@
+"""What NVML says about NVIDIA's GPUs. Nothing here starts CUDA, so any process may ask."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from haloq.worker.devices.device import system_path
+from haloq.worker.errors import BackendError
+
+LEAST_CAPABILITY = 80
+_REMEDY = "install NVIDIA's driver; a container needs --gpus all"
+
+
+@dataclass(frozen=True)
+class NvidiaGpu:
+    model: str
+    address: str  # its UUID
+    capability: int  # 90 for 9.0
+    minor: int | None
+    driver: str
+    memory_limit_bytes: int | None  # None if it shares the host's RAM, as in a DGX Spark
+
+    @property
+    def discrete(self) -> bool:
+        return self.memory_limit_bytes is not None
+
+    @property
+    def node(self) -> Path:
+        return system_path(f"/dev/nvidia{self.minor or 0}")
+
+    @property
+    def memory_used_bytes(self) -> int:
+        """What all processes and the driver hold now."""
+        if self.memory_limit_bytes is None:
+            return 0
+        with _asking() as nvml:
+            return self.memory_limit_bytes - int(nvml.nvmlDeviceGetMemoryInfo(self.handle()).free)
+
+    def handle(self) -> Any:
+        with _asking() as nvml:
+            return nvml.nvmlDeviceGetHandleByUUID(self.address)
+
+    def __str__(self) -> str:
+        return f"{self.model} (compute capability {self.capability / 10})"
+
+
+def list_nvidia_gpus() -> list[NvidiaGpu]:
+    """In nvidia-smi's order, or that of CUDA_VISIBLE_DEVICES. Raises if the driver cannot be asked."""
+    with _asking() as nvml:
+        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+        gpus = [_describe(nvml, handle) for handle in handles]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return gpus if visible is None else list(_named(gpus, visible))
+
+
+def usable_nvidia_gpu(index: int) -> NvidiaGpu:
+    gpus = list_nvidia_gpus()
+    if not gpus:
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        raise BackendError(
+            "no NVIDIA GPU was found" + f" in CUDA_VISIBLE_DEVICES={hidden}" * (hidden is not None)
+        )
+    if not 0 <= index < len(gpus):
+        raise BackendError(f"there is no NVIDIA GPU {index}: --gpu may be from 0 to {len(gpus) - 1}")
+    if gpus[index].capability < LEAST_CAPABILITY:
+        raise BackendError(f"GPU {index} is an {gpus[index]}, but 8.0 or later is needed")
+    return gpus[index]
+
+
+def load_library(name: str) -> str:
+    """One of the driver's. Returns its name for `dlopen`."""
+    place = str(system_path(f"/usr/lib/{name}")) if "HALOQ_GPU_ROOT" in os.environ else name
+    try:
+        ctypes.CDLL(place)
+    except OSError:
+        raise BackendError(f"NVIDIA's driver library {name} was not found ({_REMEDY})") from None
+    return place
+
+
+def _describe(nvml: Any, handle: Any) -> NvidiaGpu:
+    def if_supported(question: Any) -> Any:
+        try:
+            return question(handle)
+        except nvml.NVMLError_NotSupported:
+            return None
+
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+    memory = if_supported(nvml.nvmlDeviceGetMemoryInfo)
+    return NvidiaGpu(
+        model=nvml.nvmlDeviceGetName(handle),
+        address=nvml.nvmlDeviceGetUUID(handle),
+        capability=10 * major + minor,
+        minor=if_supported(nvml.nvmlDeviceGetMinorNumber),
+        driver=nvml.nvmlSystemGetDriverVersion(),
+        memory_limit_bytes=int(memory.total) if memory else None,
+    )
+
+
+def _named(gpus: list[NvidiaGpu], names: str) -> Iterator[NvidiaGpu]:
+    """As CUDA reads the list: indices or the starts of UUIDs, up to the first that names nothing."""
+    for name in map(str.strip, names.split(",")):
+        found = [
+            gpu
+            for index, gpu in enumerate(gpus)
+            if name == str(index) or (name.startswith("GPU-") and gpu.address.startswith(name))
+        ]
+        if len(found) != 1:
+            return
+        yield found[0]
+
+
+@contextmanager
+def _asking() -> Iterator[Any]:
+    load_library("libnvidia-ml.so.1")
+    import pynvml  # only on a machine that has the driver: it takes a while
+
+    try:
+        _start_nvml(os.getpid())
+        yield pynvml
+    except pynvml.NVMLError as error:
+        raise BackendError(f"NVIDIA's driver does not answer: {error} ({_REMEDY})") from None
+
+
+@cache
+def _start_nvml(process: int) -> None:
+    import pynvml
+
+    pynvml.nvmlInit()
