@@ -11,6 +11,7 @@ from haloq.worker.engine import loading
 
 _FLOATS = (Type.F32, Type.F16, Type.BF16)
 _NO_OPERATIONS = {"name", "exact", "allocate", "allocate_arena", "fence", "reached", "wait"}
+_NO_OPERATIONS |= {"graphs", "start_recording", "stop_recording"}
 
 
 def profile(settings, jobs_for):

@@ -39,4 +39,5 @@ def test_every_operation_has_a_case():
     for case in {case.function.func: case for case in reversed(CASES)}.values():
         case.run(Operands(Spy()), slice(3, 4))
     others = {"name", "allocate_arena", "fence", "reached", "wait"}
+    others |= {"graphs", "start_recording", "stop_recording", "replay"}
     assert {name for name in vars(CpuBackend.__base__) if name[0] != "_"} - others <= called
