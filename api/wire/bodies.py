@@ -195,7 +195,7 @@ class ChatBody(Body):
         return self
 
     def _check_tools(self) -> None:
-        for name, count in Counter(tool.function.name for tool in self.tools).items():
+        for name, count in Counter(tool.shown.name for tool in self.tools).items():
             if count > 1:
                 raise invalid("tools", f"the name {name} is used {count} times")
         named = (self.tool_choice and self.tool_choice.names) or ()
@@ -230,7 +230,7 @@ class ChatBody(Body):
     def active_tools(self) -> list[Function]:
         """The tools that the model is shown and may call."""
         names = self.tool_choice.names if self.tool_choice else None
-        return [tool.function for tool in self.tools if names is None or tool.function.name in names]
+        return [tool.shown for tool in self.tools if names is None or tool.shown.name in names]
 
 
 class CompletionBody(Body):

@@ -35,6 +35,11 @@ class Part(Fields):
         return self
 
 
+# DeepSeek V4.1's 1017 checkpoint knows a tool in a namespace as `namespace::name`.
+NAMESPACE_SEPARATOR = "::"
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,128}$")]
+
+
 class FunctionCall(Fields):
     ignored = frozenset({"parsed_arguments"})
     name: str
@@ -46,6 +51,11 @@ class ToolCall(Fields):
     id: str
     type: Literal["function"] = "function"
     function: FunctionCall
+    namespace: _Name | None = None
+
+    @property
+    def qualified_name(self) -> str:
+        return NAMESPACE_SEPARATOR.join(filter(None, (self.namespace, self.function.name)))
 
 
 class Message(Fields):
@@ -96,10 +106,11 @@ class Message(Fields):
 
 
 class FunctionName(Fields):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,128}$")]
+    name: Annotated[str, Field(pattern=r"^([A-Za-z0-9_-]{1,128}::)?[A-Za-z0-9_-]{1,128}$")]
 
 
-class Function(FunctionName):
+class Function(Fields):
+    name: _Name
     description: str = ""
     parameters: dict[str, Any] = Field(default={})
     strict: bool = False
@@ -112,9 +123,30 @@ class Function(FunctionName):
         return schema
 
 
+class Namespace(Fields):
+    name: _Name
+    description: str = ""
+
+
 class Tool(Fields):
     type: Literal["function"]
     function: Function
+    namespace: Namespace | None = None
+
+    @field_validator("namespace", mode="before")
+    @classmethod
+    def _as_object(cls, namespace: Any) -> Any:
+        return {"name": namespace} if isinstance(namespace, str) else namespace
+
+    @property
+    def shown(self) -> Function:
+        """As the model sees it."""
+        function, namespace = self.function, self.namespace
+        if not namespace:
+            return function
+        lead = f"{namespace.description}\n" if namespace.description else ""
+        name = namespace.name + NAMESPACE_SEPARATOR + function.name
+        return function.model_copy(update={"name": name, "description": lead + function.description})
 
 
 class NamedTool(Fields):

@@ -30,6 +30,9 @@ _VARIANTS = {
         "window": 130, "head_size": 192, "heads": 2, "sinkhorn_rounds": 2, "stream_epsilon": 0.01,
         "norm_epsilon": 0.01, "index_top_k": 70, "candidate_blocks": 8, "candidate_block_size": 12,
     }),
+    "v4.1, 1017": ("deepseek41", _NARROW | {
+        "ratios": (1, 1), "kv_sources": (0,), "index_sources": (0,), "engram_layers": (), "is_1017": True,
+    }),
     "v4.1, a window of one": ("deepseek41", _NARROW | {
         "ratios": (1, 1), "kv_sources": (0,), "index_sources": (0,), "engram_layers": (0,), "window": 1,
     }),

@@ -17,6 +17,7 @@ from haloq.api.wire.messages import ImageUrl
 from haloq.worker.engine.job import Job
 from haloq.worker.engine.sampling import Sampling
 from haloq.worker.files.gguf import GgufFile, open_gguf
+from haloq.worker.files.layouts.deepseek_checkpoints import key_naming_1017
 from haloq.worker.files.layouts.vision import open_vision, read_vision
 from haloq.worker.frontend.answer import Answer, AnswerRules
 from haloq.worker.frontend.deepseek.markup import MARKERS, VERSIONS
@@ -281,7 +282,7 @@ def _chat_format(file: GgufFile) -> tuple[Tokenizer, ChatFormat]:
     """A family needs a format of its own only for thinking or tools, or if its files hold no template."""
     if version := VERSIONS.get(file.architecture):
         tokenizer = Tokenizer(file, MARKERS)
-        return tokenizer, DeepSeekFormat(tokenizer, version)
+        return tokenizer, DeepSeekFormat(tokenizer, replace(version, is_1017=bool(key_naming_1017(file))))
     tokenizer = Tokenizer(file)
     return tokenizer, TemplateFormat(tokenizer, file.text("tokenizer.chat_template", ""))
 

@@ -9,9 +9,11 @@ from typing import Any
 
 from haloq.api.wire.deltas import Delta, Transcript
 from haloq.api.wire.endpoints import Wording
+from haloq.api.wire.messages import NAMESPACE_SEPARATOR
 from haloq.worker.engine.job import Job, Outcome
 from haloq.worker.engine.logprobs import Alternatives
 from haloq.worker.frontend.answer import Answer
+from haloq.worker.frontend.parser import Call
 from haloq.worker.frontend.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -94,7 +96,7 @@ class Prepared:
                 {
                     "id": "call_" + _digest(self.job.identity, index, number),
                     "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
+                    **_called(call),
                 }
                 for number, call in enumerate(parsed.calls)
             ]
@@ -168,6 +170,12 @@ class Prepared:
             cut_bytes -= size
             tokens.pop()
         return tokens
+
+
+def _called(call: Call) -> Json:
+    namespace, _, name = call.name.rpartition(NAMESPACE_SEPARATOR)
+    function = {"function": {"name": name, "arguments": call.arguments}}
+    return function | {"namespace": namespace} if namespace else function
 
 
 def _digest(*parts: object) -> str:

@@ -14,11 +14,12 @@ class DeepseekReference(Reference):
         """With a `start`, a multiple of 128, all that the positions before it have left behind is zeros."""
         super().__init__(layout)
         self.tokens, self.start, self.positions = tokens, start, np.arange(start, len(tokens))
-        self.window_type = self.entry_type = self.key_type = Type.F32
+        self.window_type = self.entry_type = self.key_type = self.output_type = Type.F32
         if rounding:
             v41 = Type.E4M3_32, Type.E2M1_16
             self.window_type, self.entry_type = v41 if layout.is_v41 else (Type.E4M3_TAIL,) * 2
             self.key_type = Type.E2M1_32
+            self.output_type = Type.E4M3_32 if layout.is_1017 else Type.F32
 
     def logits(self):
         layout = self.layout
@@ -80,9 +81,8 @@ class DeepseekReference(Reference):
                 chosen = self.selected[row][self.selected[row] >= 0] if ratio != 128 else slice(None)
                 seen = np.vstack([seen, visible[chosen]])
             heads.append(maths.attend_with_sinks(query, seen, sinks))
-        groups = self.rotated(np.array(heads), -self.positions, size).reshape(
-            len(x), layout.output_groups, -1
-        )
+        heads = self.rotated(np.array(heads), -self.positions, size).reshape(len(x), -1)
+        groups = maths.rounded(heads, self.output_type).reshape(len(x), layout.output_groups, -1)
         by_group = self.weight("attn_output_a").reshape(layout.output_groups, layout.output_rank, -1)
         joined = np.hstack([groups[:, group] @ matrix.T for group, matrix in enumerate(by_group)])
         return self.times("attn_output_b", joined)

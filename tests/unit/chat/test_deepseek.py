@@ -204,3 +204,33 @@ def test_a_strict_tool_with_a_rule_that_cannot_be_enforced_is_refused(frontend):
     function = {"name": "f", "strict": True, "parameters": {"properties": {"a": {"uniqueItems": True}}}}
     with pytest.raises(RequestError, match=r"tools: .*uniqueItems"):
         prepare(frontend, tools=[{"type": "function", "function": function}])
+
+
+@pytest.mark.parametrize("is_1017", [False, True])
+def test_only_1017_keeps_the_reasoning_of_the_open_turn_across_tool_results(is_1017):
+    call = {"id": "a", "function": {"name": "ping", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": "One?"},
+        {"role": "assistant", "content": "Yes.", "reasoning_content": "Earlier."},
+        {"role": "user", "content": "Two?"},
+        {"role": "assistant", "reasoning_content": "Open.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "pong"},
+    ]
+    text = prompt_text(tiny_frontend("deepseek41", is_1017=is_1017), messages=messages)
+    assert "Earlier." not in text
+    assert ("<｜Assistant｜><think>Open.</think>" in text) == is_1017
+
+
+def test_a_tool_in_a_namespace_is_shown_called_and_remembered_with_it():
+    frontend = tiny_frontend("deepseek41", is_1017=True)
+    tools = [PING | {"namespace": {"name": "net", "description": "Wires."}}, PING | {"namespace": "sonar"}]
+    script = scripted(frontend, *call_block("deepseek41", ("sonar::ping", [])))
+    message = respond(prepare(frontend, tools=tools, **OFF), script)["choices"][0]["message"]
+    (call,) = message["tool_calls"]
+    assert (call["namespace"], call["function"]["name"]) == ("sonar", "ping")
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "pong"}
+    text = prompt_text(frontend, tools=tools, messages=[{"role": "user", "content": "Go"}, message, result])
+    assert '{"name": "net::ping", "description": "Wires.\\n", "parameters": {}}' in text
+    assert 'invoke name="sonar::ping">' in text
+    only = {"type": "function", "function": {"name": "net::ping"}}
+    assert "sonar" not in prompt_text(frontend, tools=tools, tool_choice=only)

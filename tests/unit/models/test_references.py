@@ -139,3 +139,10 @@ def test_engram_rows_more_than_4_gib_into_their_table(tmp_path):
 def test_state_at_the_real_size_is_packed_with_little_waste(architecture, tokens, least_mib):
     shape = needs_of(read_layout(open_gguf(real_header(architecture), header_only=True)), exact=False).state
     assert shape.pages(tokens) * shape.page_bytes / 2**20 == pytest.approx(least_mib, rel=0.02)
+
+
+def test_only_1017_rounds_the_attention_output():
+    later, september = variant("v4.1, 1017"), variant("v4.1, 1017", is_1017=False)
+    (expected, choices), settings = reference_of(later, True), {"exact": True, "packed_state": True}
+    own, other = (forced_run(model, choices, **settings)[0] for model in (later, september))
+    assert relative_error(own, expected) < relative_error(other, expected) / 2

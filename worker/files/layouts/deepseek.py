@@ -44,6 +44,7 @@ class DeepseekLayout(Layout):
     candidate_blocks: int = 0
     candidate_block_size: int = 0
     engram: Engram | None = None
+    is_1017: bool = False  # this checkpoint was trained with the attention's output rounded to E4M3
     # V4 only: the first layers take their experts from a table, by token id
     hash_layers: int = 0
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from haloq.worker.files.gguf import GgufFile, TensorInfo
 from haloq.worker.files.layouts.deepseek import V4_INDEXED_RATIO, DeepseekLayout
+from haloq.worker.files.layouts.deepseek_checkpoints import key_naming_1017
 from haloq.worker.files.layouts.engram import SHARED_TABLE, engram_keys, read_engram
 from haloq.worker.files.layouts.keys import MOST_LAYERS, Keys
 from haloq.worker.files.tensor_types import tensor_bytes
@@ -84,6 +85,11 @@ def read_deepseek(gguf: GgufFile) -> DeepseekLayout:
     keys = Keys(gguf)
     is_v41 = gguf.architecture == "deepseek41"
     spelling = _HUGGING_FACE if is_v41 and _LAYERS[_LLAMA_CPP] not in keys else _LLAMA_CPP
+    if "engram.file" in keys:
+        raise gguf.error(
+            "it has the layout that ISTA-DASLab published before 27 October 2026. "
+            "Download the current files, or convert these with that repository's script"
+        )
     keys.require_plain_arithmetic(_FIXED[spelling])
     layers, offered = _without_draft_layers(keys, keys.size(_LAYERS[spelling], most=MOST_LAYERS))
     ratios = keys.integers(_RATIOS[spelling])[:layers]  # the list may go on, for draft layers
@@ -95,6 +101,7 @@ def read_deepseek(gguf: GgufFile) -> DeepseekLayout:
         fields |= {name: keys.size(key[spelling], least=0) for name, key in _V41_SIZES.items()}
         fields |= {name: keys.integers(key[spelling]) for name, key in _V41_LISTS.items()}
         fields["engram"] = read_engram(keys, spelling == _HUGGING_FACE, layers)
+        fields["is_1017"] = key_naming_1017(gguf) is not None
     else:
         fields |= v4_sources(ratios)
         fields["hash_layers"] = keys.size("hash_layer_count", least=0)

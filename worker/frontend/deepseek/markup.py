@@ -25,6 +25,7 @@ class Version:
     calls: str
     invoke: str
     parameter: str
+    is_1017: bool = False
 
 
 VERSIONS = {

@@ -27,11 +27,10 @@ _STRING_OR_SMALL_FLOAT = re.compile(r'"(?:[^"\\]|\\.)*+"|([0-9.]+)e-0([0-9])')
 
 
 class DeepSeekFormat:
-    default_top_p = 0.95
-
     def __init__(self, tokenizer: Tokenizer, version: Version) -> None:
         self._tokenizer = tokenizer
         self._version = version
+        self.default_top_p = 1.0 if version.is_1017 else 0.95  # as each checkpoint's makers advise
 
     def render(self, body: ChatBody, submitted_at: float) -> list[Segment]:
         level = _think_level(body)
@@ -45,12 +44,14 @@ class DeepSeekFormat:
         system += instructions
         segments: list[Segment] = [markup.BOS, *self._preamble(level, bool(system)), *system]
 
-        previous = None
-        for message in messages:
+        previous, turn_start = None, self._turn_start(messages)
+        for index, message in enumerate(messages):
             content = _content(message)
             lead = "\n\n" if previous in ("user", "tool") else USER
             if message.role == "assistant":
-                keeps_reasoning = level > 0 and (message.prefix or bool(body.active_tools))
+                keeps_reasoning = level > 0 and (
+                    message.prefix or bool(body.active_tools) or index > turn_start
+                )
                 segments += self._assistant(message, keeps_reasoning)
             elif message.role == "user":
                 segments += [lead, *content]
@@ -101,6 +102,13 @@ class DeepSeekFormat:
             return _content(messages[0]), messages[1:]
         return [], messages
 
+    def _turn_start(self, messages: list[Message]) -> int:
+        """Reasoning after this message is kept even without tools. For 1017, a tool's result ends no turn."""
+        if not self._version.is_1017:
+            return len(messages)
+        starts = (index for index, each in enumerate(messages) if each.role in ("user", *_SYSTEM_ROLES))
+        return max(starts, default=-1)
+
     def _preamble(self, level: int, has_system: bool) -> list[Segment]:
         if not self._version.is_v4:
             return [SYSTEM, markup.EFFORT.format(level=level)] if level else [SYSTEM] if has_system else []
@@ -147,7 +155,7 @@ class DeepSeekFormat:
             flag, text = ("true", value) if isinstance(value, str) else ("false", self._json(value))
             parameters.append(_element(self._version.parameter, f' name="{key}" string="{flag}"', [text]))
         inside = ["\n"] if self._version.is_v4 and not parameters else ["\n", *_join(parameters, "\n"), "\n"]
-        return _element(self._version.invoke, f' name="{call.function.name}"', inside)
+        return _element(self._version.invoke, f' name="{call.qualified_name}"', inside)
 
     def _json(self, value: Any) -> str:
         text = json.dumps(value, ensure_ascii=False)

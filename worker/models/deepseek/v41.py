@@ -50,6 +50,7 @@ class DeepseekV41(Model[DeepseekLayout]):
         self.memory = Memory(self, resources.packed_state)
         self.rotary = Rotary(layout, self.backend, self.scratch)
         self.tables = EngramTables(self, resources.counters)
+        self._rounds_heads = layout.is_1017 and resources.packed_state
         # After the last global entries are written, a position reaches later ones only through the windows.
         self._first_pruned = layout.layers if layout.candidate_layer is None else layout.candidate_layer
         self.pruning_reach = (layout.layers - self._first_pruned) * layout.window
@@ -140,6 +141,10 @@ class DeepseekV41(Model[DeepseekLayout]):
         heads = self.scratch.take(tile.rows, queries.width)
         self.backend.sparse_attention(heads, queries, w["attn_sinks"], *window, *entries)
         rotation.undo(heads, head_size)
+        if self._rounds_heads:  # the queries are spent, and lend their room
+            each = heads.reshape(head_size)
+            self.backend.pack(rounded := queries.view(Type.E4M3_32, each.rows, head_size), each)
+            self.backend.gather(each, rounded, None)
         # The first product takes the heads group by group.
         self.backend.matmul(out, self.project(heads, w["attn_output_a"]), w["attn_output_b"])
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from haloq.worker.files import random_blocks as blocks
 from haloq.worker.files.layouts.base import TensorSpec
 from haloq.worker.files.layouts.deepseek import STREAMS, DeepseekLayout
+from haloq.worker.files.layouts.deepseek_checkpoints import REVISION_1017
 from haloq.worker.files.layouts.deepseek_dialects import Dialect, deepseek_keys, v4_sources
 from haloq.worker.files.layouts.engram import SHARED_TABLE, Engram, build_engram
 from haloq.worker.files.layouts.keys import metadata_of
@@ -122,7 +123,8 @@ class SyntheticDeepseek(Family):
             {"general.alignment": _DS4_V41_ALIGNMENT} if layout.is_v41 and self._dialect == "ds4" else {}
         )
         tokenizer = tokenizer_keys(layout.vocabulary, "joyai-llm", _CONTROL_TOKENS, _MARKERS, adds_bos=True)
-        return aligned | metadata_of(layout.architecture, keys) | tokenizer
+        source = {"general.source.revision": REVISION_1017} if layout.is_1017 else {}
+        return aligned | source | metadata_of(layout.architecture, keys) | tokenizer
 
     def tensor_specs(self) -> Iterator[TensorSpec]:
         for spec in super().tensor_specs():
