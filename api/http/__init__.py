@@ -1,1 +1,1 @@
-"""The OpenAI Files and Batch API, on the same store as every other way in."""
+"""OpenAI's API, on the same store as every other way in."""

@@ -6,6 +6,7 @@ from haloq.api.http.batch_routes import batch_routes
 from haloq.api.http.errors import AsciiJsonResponse, answer_errors
 from haloq.api.http.file_routes import file_routes
 from haloq.api.http.guard import Guard
+from haloq.api.http.live_routes import live_routes
 from haloq.api.http.settings import ServerSettings
 from haloq.api.store.batches import Batches
 from haloq.api.store.connection import Connection
@@ -18,6 +19,7 @@ def create_app(settings: ServerSettings) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, default_response_class=AsciiJsonResponse)
     app.include_router(file_routes(settings, files, batches))
     app.include_router(batch_routes(settings, files, batches))
+    app.include_router(live_routes(settings, connection))
     app.add_middleware(Guard, settings=settings)
     answer_errors(app)
     return app

@@ -15,8 +15,10 @@ from haloq.api.http.objects import batch_object, page
 from haloq.api.http.settings import ServerSettings
 from haloq.api.store.batches import Batches
 from haloq.api.store.files import Files
+from haloq.api.store.leases import live_workers
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.source import ENDPOINTS, full_url
+from haloq.api.wire.status import Batch
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _RETRY_SECONDS = 1800  # OpenAI's client waits 10 minutes for an answer, and tries twice more
@@ -40,6 +42,9 @@ class _Creation(BaseModel):
 
 def batch_routes(settings: ServerSettings, files: Files, batches: Batches) -> APIRouter:
     router, intake = APIRouter(prefix="/v1/batches"), Intake(batches, files)
+
+    def described(batch: Batch) -> dict[str, Any]:
+        return batch_object(batch, live_workers(batches.connection))
 
     def create_batch(fields: _Creation, headers: Headers) -> dict[str, Any]:
         if fields.endpoint not in ENDPOINTS:
@@ -69,7 +74,7 @@ def batch_routes(settings: ServerSettings, files: Files, batches: Batches) -> AP
         if batch.status == "validating" and not is_replay:
             # Taken now, since a client may delete the file as soon as we have answered.
             intake.enqueue(batch_id, intake.fetch(fields.input_file_id, fields.endpoint))
-        return batch_object(batch)
+        return described(batch)
 
     @router.post("")
     async def create(request: Request) -> dict[str, Any]:
@@ -80,11 +85,12 @@ def batch_routes(settings: ServerSettings, files: Files, batches: Batches) -> AP
     def list_batches(
         after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
     ) -> dict[str, Any]:
-        return page(batches.newest_first(after), limit, batch_object)
+        workers = live_workers(batches.connection)
+        return page(batches.newest_first(after), limit, lambda batch: batch_object(batch, workers))
 
     @router.get("/{batch_id}")
     def retrieve(batch_id: str) -> dict[str, Any]:
-        return batch_object(batches.status(batch_id))
+        return described(batches.status(batch_id))
 
     @router.post("/{batch_id}/cancel")
     def cancel(batch_id: str) -> dict[str, Any]:
@@ -92,7 +98,7 @@ def batch_routes(settings: ServerSettings, files: Files, batches: Batches) -> AP
         batch = batches.status(batch_id)
         if batch.status != "cancelled":
             raise RequestError(f"a batch that is {batch.status} cannot be cancelled", "batch_finished")
-        return batch_object(batch)
+        return described(batch)
 
     return router
 

@@ -9,6 +9,8 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from haloq.api.store.live import TooManyCallsError
+from haloq.api.wire.deltas import ChangedAnswerError
 from haloq.api.wire.errors import HaloqError, NotFoundError, RequestError, StoreError, StoreFullError
 
 
@@ -21,33 +23,55 @@ class AsciiJsonResponse(Response):
         return json.dumps(content).encode()
 
 
+class CallError(HaloqError):
+    """With the status and OpenAI's error fields."""
+
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+        self.fields = {"message": message, "type": kind, "param": param, "code": code}
+
+    def response(self) -> Response:
+        may_pass = self.status in (429, 503)
+        headers = {"x-should-retry": json.dumps(may_pass)} | ({"retry-after": "1"} if self.status == 429 else {})
+        return AsciiJsonResponse({"error": self.fields}, self.status, headers)
+
+
 def error_response(status: int, message: str, code: str | None = None, param: str | None = None) -> Response:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
-    return AsciiJsonResponse(body, status, {"x-should-retry": "true" if status == 503 else "false"})
+    return CallError(status, message, code, param).response()
 
 
 def answer_errors(app: FastAPI) -> None:
+    async def answer(_: Request, error: Exception) -> Response:
+        return as_call_error(error).response()
+
     for kind in (HaloqError, HTTPException, RequestValidationError, ValidationError, ClientDisconnect):
-        app.add_exception_handler(kind, _answer)
+        app.add_exception_handler(kind, answer)
 
 
-async def _answer(_: Request, error: Exception) -> Response:
+def as_call_error(error: Exception) -> CallError:
     match error:
+        case CallError():
+            return error
+        case TooManyCallsError():
+            return CallError(429, str(error), "rate_limit_exceeded")
+        case ChangedAnswerError():
+            return CallError(503, str(error), "answer_changed")
         case StoreFullError():
-            return error_response(507, str(error), "storage_full")
+            return CallError(507, str(error), "storage_full")
         case StoreError():
-            return error_response(503, str(error), "storage_unavailable")
+            return CallError(503, str(error), "storage_unavailable")
         case NotFoundError():
-            return error_response(404, str(error), "not_found")
+            return CallError(404, str(error), "not_found")
         case RequestError():
-            return error_response(400, error.message, error.code, error.param)
+            return CallError(400, error.message, error.code, error.param)
         case HTTPException():
-            return error_response(error.status_code, error.detail)
+            return CallError(error.status_code, error.detail)
         case RequestValidationError() | ValidationError():
             first = error.errors()[0]
             param = ".".join(str(part)[:64] for part in first["loc"] if part != "query")
-            return error_response(
+            return CallError(
                 400, f"{param or 'the body'}: {first['msg']}", "invalid_request", param or None
             )
-    return error_response(400, str(error))
+    return CallError(400, str(error))

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -10,9 +11,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from haloq.api.http.errors import error_response
 from haloq.api.http.settings import ServerSettings
+from haloq.api.wire.source import ENDPOINTS
 
 JSON_BODY_BYTES = 2**17
+CALL_BYTES = 32 * 2**20
 _FORM_BYTES = 2**16  # around an uploaded file
+_AZURE_PREFIX = re.compile(r"^/openai(/v1|/deployments/.+?(?=/(chat/)?completions$))?(?=/)")
 
 
 def is_loopback(host: str) -> bool:
@@ -35,7 +39,9 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        limit_bytes, complaint = JSON_BODY_BYTES, f"a request may have at most {JSON_BODY_BYTES:,} bytes"
+        scope["path"] = _AZURE_PREFIX.sub("/v1", scope["path"])
+        limit_bytes = CALL_BYTES if scope["path"] in ENDPOINTS else JSON_BODY_BYTES
+        complaint = f"a request may have at most {limit_bytes:,} bytes"
         if scope["path"] == "/v1/files":
             limit_bytes = self._settings.upload_bytes + _FORM_BYTES
             complaint = too_large(self._settings.upload_bytes)
@@ -58,7 +64,8 @@ class Guard:
 
     def _refuse_stranger(self, headers: Headers) -> Response | None:
         if key := self._settings.api_key:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
+            azures = f"bearer {headers.get('api-key', '')}"
+            scheme, _, given = headers.get("authorization", azures).partition(" ")
             if scheme.lower() == "bearer" and hmac.compare_digest(
                 given.strip().encode("latin-1"), key.encode()
             ):

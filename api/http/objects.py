@@ -1,11 +1,11 @@
 """OpenAI's shapes for files, batches and lists."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
 from haloq.api.store.files import File
-from haloq.api.wire.status import Batch, ResultKind
+from haloq.api.wire.status import Batch, ResultKind, Worker
 
 Item = TypeVar("Item")
 
@@ -36,7 +36,7 @@ def result_file_id(batch: Batch, kind: ResultKind) -> str | None:
     return f"file-{batch.id.removeprefix('batch_')}-{kind}" if batch.finished and lines else None
 
 
-def batch_object(batch: Batch) -> dict[str, Any]:
+def batch_object(batch: Batch, workers: Sequence[Worker]) -> dict[str, Any]:
     counts, refusal = batch.counts, batch.refusal
     ended_at = _whole(batch.finished_at)
     has_started = batch.status not in ("validating", "failed")
@@ -51,6 +51,7 @@ def batch_object(batch: Batch) -> dict[str, Any]:
         "output_file_id": result_file_id(batch, "output"),
         "error_file_id": result_file_id(batch, "errors"),
         "errors": refusal and {"object": "list", "data": [vars(refusal) | {"param": None}]},
+        "obstacles": batch.obstacles(workers) if batch.status == "in_progress" else [],  # ours
         "metadata": batch.metadata or None,
         "request_counts": {
             "total": batch.total,

@@ -13,3 +13,4 @@ class ServerSettings:
     keep_seconds: int = KEEP_SECONDS
     # Scripts hard-code `24h`, and our batches take days. So a window ends nothing unless this is set.
     enforce_windows: bool = False
+    most_live_calls: int = 64  # on all the servers of one Redis together

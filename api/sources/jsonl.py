@@ -70,7 +70,7 @@ class JsonlSource:
                     fields = _parse(text)
                     custom_id = _custom_id(fields)
                     _refuse_repeat(seen, custom_id, line)
-                    yield Request(custom_id, _url(fields, self._endpoints), _body(fields), line)
+                    yield Request(custom_id, _url(fields, self._endpoints), checked_body(fields.get("body")), line)
                 except RequestError as error:
                     yield BadLine(custom_id, error, line)
 
@@ -179,8 +179,7 @@ def _url(fields: dict[str, Any], endpoints: tuple[str, ...]) -> str:
     return full_url(url)
 
 
-def _body(fields: dict[str, Any]) -> dict[str, Any]:
-    body = fields.get("body")
+def checked_body(body: Any) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise RequestError("body must be a JSON object", param="body")
     model = body.get("model") or ""

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from haloq.api.store.connection import Connection
 from haloq.api.store.records import PackedRequest, unpack_result
@@ -16,6 +17,7 @@ from haloq.api.wire.results import Result
 from haloq.api.wire.source import Request
 
 _PREFIX = "live_"
+_STREAMED_PREFIX = "live_stream_"
 _CHANNEL = "haloq:live"
 _ABANDONED_SECONDS = 30  # a call whose server has died ends after so long
 _ALWAYS_ROOM_BYTES = 2**18  # so that a Redis full of batches still takes a question
@@ -31,20 +33,26 @@ def is_live(name: str) -> bool:
     return name.startswith(_PREFIX)
 
 
+def is_streamed(name: str) -> bool:
+    return name.startswith(_STREAMED_PREFIX)
+
+
 class LiveCall:
     """The server's side of one call. `close` may come from any thread."""
 
-    def __init__(self, connection: Connection, requests: Sequence[Request]) -> None:
-        self.token = secrets.token_hex(12)
+    def __init__(self, connection: Connection, streamed: bool) -> None:
         self.has_ended = False
-        self._id = _PREFIX + self.token
-        self._connection, self._requests = connection, requests
+        self._id = (_STREAMED_PREFIX if streamed else _PREFIX) + secrets.token_hex(12)
+        self._connection = connection
         self._read_up_to = b"0"
+        self._total = 0
 
-    def open(self, most_calls: int) -> None:
-        router = Router()
-        routes = [router.route(request, position) for position, request in enumerate(self._requests)]
-        records = [PackedRequest.of(request, share_payloads=False).record for request in self._requests]
+    def open(self, url: str, bodies: Sequence[dict[str, Any]], most_calls: int) -> None:
+        # The name goes into a request's seed, so calls that give none get different answers.
+        requests = [Request(f"{self._id}/{position}", url, body) for position, body in enumerate(bodies)]
+        router, self._total = Router(), len(requests)
+        routes = [router.route(request, position) for position, request in enumerate(requests)]
+        records = [PackedRequest.of(request, share_payloads=False).record for request in requests]
         if (size_bytes := sum(map(len, records))) > _ALWAYS_ROOM_BYTES:
             self._connection.require_room(size_bytes)
         limits = {"most_calls": most_calls, "seconds": _ABANDONED_SECONDS}
@@ -74,7 +82,7 @@ class LiveCall:
 
     def results(self) -> list[Result]:
         with self._connection.commands() as redis:
-            stored = redis.hmget(self._key("results"), list(range(len(self._requests))))
+            stored = redis.hmget(self._key("results"), list(range(self._total)))
         if not all(stored):
             raise StoreError(f"Redis at {self._connection.address} has lost the call: call again")
         return [unpack_result(record) for record in stored]

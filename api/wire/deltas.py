@@ -9,11 +9,11 @@ from haloq.api.wire.errors import HaloqError
 class Delta(NamedTuple):
     """Text that stands at `offset` in an answer. So one that comes twice, after a retry, does no harm.
 
-    A stream opens with the model's name and fingerprint, once a worker has accepted the request.
+    A `head` says that a worker has accepted the request. Its text is JSON: the fields that begin a response.
     """
 
     choice: int
-    kind: Literal["model", "fingerprint", "reasoning", "content"]
+    kind: Literal["head", "reasoning", "content"]
     offset: int
     text: str
 

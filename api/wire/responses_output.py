@@ -27,7 +27,7 @@ def settings_of(request: Json) -> Json:
 def begun_response(settings: Json, head: Json) -> Json:
     """`head` has a chat completion's id, time, model and fingerprint."""
     return {
-        "id": "resp_" + head["id"].rpartition("-")[2],
+        "id": "resp_" + head["id"][-24:],
         "object": "response",
         "created_at": head["created"],
         "model": head["model"],

@@ -55,6 +55,7 @@ class Job:
     # Prompt lengths at which later requests are likely to fork, such as the end of a document.
     reuse_points: tuple[int, ...] = ()
     images: tuple[Image, ...] = ()
+    live: bool = False  # someone waits for it, so it goes before all that are not
     # With a number of alternatives here, the engine fills `prompt_logprobs` for every token but the first.
     # The whole prompt is then computed, whatever is cached. Not with images.
     prompt_top_logprobs: int | None = None

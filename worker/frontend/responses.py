@@ -45,19 +45,24 @@ class Prepared:
             )
             yield from filter(None, map(self._streamed.add, texts))
 
-    def response(self, outcome: Outcome, model: str, fingerprint: str) -> Json:
+    def head(self, model: str, fingerprint: str) -> Json:
         """Ids and the time come from the request, so a second attempt gives the same ones."""
+        return {
+            "id": self._id("chatcmpl-" if self.is_chat else "cmpl-"),
+            "object": "chat.completion" if self.is_chat else "text_completion",
+            "created": int(self.submitted_at),
+            "model": model,
+            "system_fingerprint": fingerprint,
+        }
+
+    def response(self, outcome: Outcome, model: str, fingerprint: str) -> Json:
         if outcome.error:
             raise outcome.error
         choice = self._chat_choice if self.is_chat else self._completion_choice
         prompt_tokens = len(self.job.prompt)
         completion_tokens = 0 if self.only_echo else sum(len(answer.tokens) for answer in self.answers)
         body: Json = {
-            "id": self._id("chatcmpl-" if self.is_chat else "cmpl-"),
-            "object": "chat.completion" if self.is_chat else "text_completion",
-            "created": int(self.submitted_at),
-            "model": model,
-            "system_fingerprint": fingerprint,
+            **self.head(model, fingerprint),
             "choices": [
                 {"index": index, **choice(answer, index), "finish_reason": answer.finish_reason}
                 for index, answer in enumerate(self.answers)
@@ -75,7 +80,9 @@ class Prepared:
         if self.only_echo:
             body["choices"] = [choice | {"finish_reason": "length"} for choice in body["choices"]]
         if self.with_token_ids:
-            body["prompt_token_ids"] = self.job.prompt.tolist()
+            # As in vLLM, where a completion may have many prompts.
+            for holder in [body] if self.is_chat else body["choices"]:
+                holder["prompt_token_ids"] = self.job.prompt.tolist()
             for each, answer in zip(body["choices"], self.answers, strict=True):
                 each["token_ids"] = [] if self.only_echo else list(answer.tokens)
         if self.warnings:

@@ -1,6 +1,7 @@
 """The process that holds the engine. One thread computes; another only reads the worker's messages."""
 
 import gc
+import json
 import logging
 import queue
 import signal
@@ -13,6 +14,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from haloq.api.store.live import is_live, is_streamed
+from haloq.api.wire.deltas import Delta
 from haloq.api.wire.errors import HaloqError, RequestError
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.source import Request
@@ -44,10 +47,13 @@ class _Child:
         self._load = load
         self._inbox: queue.SimpleQueue[messages.ToEngine] = queue.SimpleQueue()
         self._engine: Engine | None = None
+        self._frontend: Frontend | None = None
         self._documents = LongDocuments(load.model_name, self._stay_in_touch)
         self._arrived: dict[str, messages.Assignment] = {}
         self._running: dict[str, tuple[Request, Prepared]] = {}
         self._answers: list[messages.Answer] = []
+        self._deltas: list[tuple[str, list[Delta]]] = []
+        self._streamed_tokens: dict[str, int] = {}  # by ticket, when its deltas were last taken
         self._received = 0
         self._submitted_since_step = 0
         self._reported_at = self._rated_at = 0.0
@@ -57,7 +63,7 @@ class _Child:
         threading.Thread(target=self._read_pipe, daemon=True).start()
         with open_engine(self._load.settings, on_progress=self._on_progress) as engine:
             frontend = Frontend(self._load.settings.model, engine.info.context, self._load.settings.vision)
-            self._engine = engine
+            self._engine, self._frontend = engine, frontend
             gc.freeze()  # a full collection would otherwise visit every module and the vocabulary
             self._pipe.send(messages.Ready(engine.info))
             try:
@@ -79,13 +85,16 @@ class _Child:
             self._on_progress()
         self._documents.feed(engine)
         if not engine.idle:
-            for outcome in engine.step():
-                self._documents.accept(engine, outcome)
-                self._answer(outcome, engine.info.fingerprint)
+            self._take(engine, engine.step())
             if engine.idle or time.monotonic() - self._rated_at > RATES_SECONDS:
                 record_rates(self._load.settings.model, engine.counters)
                 self._rated_at = time.monotonic()
         self._submitted_since_step = 0
+
+    def _take(self, engine: Engine, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes:
+            self._documents.accept(engine, outcome)
+            self._answer(outcome, engine.info.fingerprint)
 
     def _submit(self, engine: Engine, frontend: Frontend, assignment: messages.Assignment) -> None:
         request, seed = assignment.packed.unpack()
@@ -95,16 +104,21 @@ class _Child:
                 on_end = partial(self._answer_with, assignment.ticket, request)
                 self._documents.add(assignment.ticket, prepared, assignment.part_answers, on_end)
                 return
-            engine.submit(replace(prepared.job, id=assignment.ticket))
+            engine.submit(replace(prepared.job, id=assignment.ticket, live=is_live(assignment.ticket)))
         except Exception as error:
             needed = error.needed_tokens if isinstance(error, ContextError) else 0
-            could_fit = engine.info.context < needed <= frontend.model_context
+            # Nobody waits on the line for a larger worker to be started.
+            could_fit = engine.info.context < needed <= frontend.model_context and not is_live(assignment.ticket)
             self._answers.append(
                 messages.Answer(assignment.ticket, _failed(request, error), needed if could_fit else None)
             )
         else:
             self._running[assignment.ticket] = (replace(request, body={}), prepared)
             self._submitted_since_step += 1
+            if is_streamed(assignment.ticket):
+                head = json.dumps(prepared.head(self._load.model_name, engine.info.fingerprint))
+                self._deltas.append((assignment.ticket, [Delta(0, "head", 0, head)]))
+                self._streamed_tokens[assignment.ticket] = 0
 
     def _answer(self, outcome: Outcome, fingerprint: str) -> None:
         if outcome.job.id not in self._running:
@@ -124,11 +138,28 @@ class _Child:
     def _on_progress(self) -> None:
         while not self._inbox.empty():
             self._obey(self._inbox.get())
+        if self._engine and self._frontend:
+            self._tend_live_calls(self._engine, self._frontend)
         self._stay_in_touch()
+
+    def _tend_live_calls(self, engine: Engine, frontend: Frontend) -> None:
+        """They begin, stream and end also in the middle of a sweep."""
+        for ticket in list(filter(is_live, self._arrived)):
+            self._submit(engine, frontend, self._arrived.pop(ticket))
+        self._take(engine, engine.take_live_outcomes())
+        for ticket, before in list(self._streamed_tokens.items()):
+            if ticket not in self._running:
+                del self._streamed_tokens[ticket]
+                continue
+            _, prepared = self._running[ticket]
+            self._streamed_tokens[ticket] = tokens = sum(len(answer.tokens) for answer in prepared.answers)
+            if tokens > before and (deltas := list(prepared.deltas())):
+                self._deltas.append((ticket, deltas))
 
     def _stay_in_touch(self) -> None:
         if (
             self._answers
+            or self._deltas
             or self._documents.answered_parts
             or time.monotonic() - self._reported_at >= REPORT_SECONDS
         ):
@@ -154,8 +185,8 @@ class _Child:
         in_engine = max(counters.waiting_jobs if counters else 0, self._submitted_since_step)
         waiting = len(self._arrived) + min(in_engine, len(self._running) + len(self._documents))
         parts, self._documents.answered_parts = self._documents.answered_parts, []
-        self._pipe.send(messages.Report(counters, self._received, waiting, self._answers, parts))
-        self._answers, self._reported_at = [], time.monotonic()
+        self._pipe.send(messages.Report(counters, self._received, waiting, self._answers, parts, self._deltas))
+        self._answers, self._deltas, self._reported_at = [], [], time.monotonic()
 
     def _read_pipe(self) -> None:
         try:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from haloq.api.store.records import PackedRequest
+from haloq.api.wire.deltas import Delta
 from haloq.api.wire.results import Result
 from haloq.worker.memory.counters import Counters, EngineInfo
 from haloq.worker.settings import EngineSettings
@@ -69,6 +70,7 @@ class Report:
     waiting: int  # of those, how many the engine has not begun
     answers: list[Answer]
     part_answers: Sequence[tuple[str, str, str]] = ()  # the ticket, the name of a part, and its answer
+    deltas: Sequence[tuple[str, Sequence[Delta]]] = ()  # of streamed live calls, by ticket
 
 
 ToEngine = Load | Work | Cancel | Stop
