@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 LARGEST_DEFAULT_CONTEXT = 262_144
+INTERLUDE_ROWS = 512  # an interlude is a step of live calls between two tiles of a sweep
+LIVE_TOKENS = 10_240  # a question, and the default limit of an answer with reasoning
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class EngineSettings:
     gpu: int = 0
     context: int | None = None
     max_sequences: int | None = None
-    live_sequences: int = 0  # seats beyond those, and memory, that are kept for live calls
+    live_sequences: int = 0  # of an interlude. 0 keeps no memory for live calls
     expert_cache_bytes: int | None = None
     host_expert_cache_bytes: int | None = None  # in RAM, beside a discrete GPU
     memory_bytes: int | None = None  # the most RAM to plan for

@@ -35,7 +35,9 @@ class Chunks:
         own = {name: value for name, value in body.items() if name not in (*_HEAD, "choices", "usage")}
         for choice in body["choices"]:
             for number, call in enumerate(choice.pop("message", {}).get("tool_calls", ())):
-                yield self._chunk({"index": choice["index"], "delta": {"tool_calls": [{"index": number, **call}]}})
+                yield self._chunk(
+                    {"index": choice["index"], "delta": {"tool_calls": [{"index": number, **call}]}}
+                )
             closing = choice | ({"delta": {}} if self._is_chat else {"text": ""})
             yield self._chunk(closing, **own if choice["index"] == self._choices - 1 else {})
         if self._with_usage:

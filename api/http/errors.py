@@ -29,12 +29,20 @@ class CallError(HaloqError):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+        kind = (
+            "server_error"
+            if status >= 500
+            else "rate_limit_error"
+            if status == 429
+            else "invalid_request_error"
+        )
         self.fields = {"message": message, "type": kind, "param": param, "code": code}
 
     def response(self) -> Response:
         may_pass = self.status in (429, 503)
-        headers = {"x-should-retry": json.dumps(may_pass)} | ({"retry-after": "1"} if self.status == 429 else {})
+        headers = {"x-should-retry": json.dumps(may_pass)} | (
+            {"retry-after": "1"} if self.status == 429 else {}
+        )
         return AsciiJsonResponse({"error": self.fields}, self.status, headers)
 
 
@@ -71,7 +79,5 @@ def as_call_error(error: Exception) -> CallError:
         case RequestValidationError() | ValidationError():
             first = error.errors()[0]
             param = ".".join(str(part)[:64] for part in first["loc"] if part != "query")
-            return CallError(
-                400, f"{param or 'the body'}: {first['msg']}", "invalid_request", param or None
-            )
+            return CallError(400, f"{param or 'the body'}: {first['msg']}", "invalid_request", param or None)
     return CallError(400, str(error))

@@ -91,5 +91,7 @@ def _one_for_each_prompt(body: Json) -> list[Json]:
     if not (isinstance(prompts, list) and prompts and all(isinstance(each, str | list) for each in prompts)):
         return [body]
     if len(prompts) > _MOST_PROMPTS:
-        raise invalid("prompt", f"lists {len(prompts)} prompts, and a call may have {_MOST_PROMPTS}; send a batch")
+        raise invalid(
+            "prompt", f"lists {len(prompts)} prompts, and a call may have {_MOST_PROMPTS}; send a batch"
+        )
     return [body | {"prompt": [prompt]} for prompt in prompts]

@@ -98,7 +98,9 @@ class Relay(Response):
         except Exception as error:
             tell(error)
 
-    async def _pass_on(self, news: "asyncio.Queue[_News]", scope: Scope, receive: Receive, send: Send) -> None:
+    async def _pass_on(
+        self, news: "asyncio.Queue[_News]", scope: Scope, receive: Receive, send: Send
+    ) -> None:
         events = self._events
         try:
             while not isinstance(item := await self._next(news, send), dict):

@@ -45,7 +45,9 @@ class ResponseEvents:
 
     def fail(self, error: CallError) -> Iterator[str]:
         # OpenAI's client raises only for an event with the member `error`.
-        yield self._event("error", **{name: error.fields[name] for name in ("code", "message", "param")}, error=error.fields)
+        yield self._event(
+            "error", **{name: error.fields[name] for name in ("code", "message", "param")}, error=error.fields
+        )
 
     def _open(self, item: Json) -> Iterator[str]:
         self._items.append(item)

@@ -14,7 +14,9 @@ def model_objects(workers: Sequence[Worker]) -> list[dict[str, Any]]:
         able = [worker for worker in workers if name in worker.names]
         since = int(min(worker.started_at for worker in able))
         context = max(worker.context or 0 for worker in able) or None
-        objects.append({"id": name, "object": "model", "created": since, "owned_by": "haloq", "max_model_len": context})
+        objects.append(
+            {"id": name, "object": "model", "created": since, "owned_by": "haloq", "max_model_len": context}
+        )
     return objects
 
 

@@ -70,7 +70,9 @@ class JsonlSource:
                     fields = _parse(text)
                     custom_id = _custom_id(fields)
                     _refuse_repeat(seen, custom_id, line)
-                    yield Request(custom_id, _url(fields, self._endpoints), checked_body(fields.get("body")), line)
+                    yield Request(
+                        custom_id, _url(fields, self._endpoints), checked_body(fields.get("body")), line
+                    )
                 except RequestError as error:
                     yield BadLine(custom_id, error, line)
 

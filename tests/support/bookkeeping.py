@@ -1,12 +1,13 @@
 """The real engine and scheduler over a model that computes nothing, but checks what every page holds."""
 
+import copy
 import zlib
 from types import SimpleNamespace
 
 import numpy as np
 
 from haloq.native import CpuBackend, Type
-from haloq.worker.engine.engine import Engine
+from haloq.worker.engine.engine import Engine, Interludes
 from haloq.worker.engine.scheduler import Scheduler
 from haloq.worker.engine.seats import Seats
 from haloq.worker.layers.batch import Batch
@@ -34,7 +35,8 @@ class CheckingModel:
         self.contents.update({a: self.contents[b] for a, b in zip(targets, sources, strict=True)})
 
     def keep_only(self, pages):
-        self.contents = {page: self.contents[page] for page in pages if page in self.contents}
+        for page in self.contents.keys() - set(pages):
+            del self.contents[page]
 
     def forward(self, segments, is_sweep, pulse):
         for segment in segments:
@@ -74,17 +76,29 @@ class Bookkeeping:
     """`limit` is the number of pages that admission may promise, and may be changed between steps."""
 
     def __init__(
-        self, kind, limit=10_000, max_sequences=64, sweep_tokens=128, sweep_cost=1.0, on_progress=None
+        self,
+        kind,
+        limit=10_000,
+        max_sequences=64,
+        sweep_tokens=128,
+        sweep_cost=1.0,
+        on_progress=None,
+        live_tokens=0,
     ):
         fixed_pages, reach = KINDS[kind]
         self.limit, self.counters, self.model = limit, Counters(), CheckingModel(reach)
         self.pool = PagePool(StateShape(1, PAGE_TOKENS, fixed_pages), self.model)
-        self.seats = Seats(self.pool, max_sequences, reach, self.counters)
+        self.seats = Seats(self.pool, max_sequences, reach, self.counters, None, live_tokens)
         self.most_used = 0
-        memory = SimpleNamespace(admit=lambda: self.seats.admit(self.limit), poll=self._note_use)
+        memory = SimpleNamespace(
+            admit=lambda: self.seats.admit(self.limit), poll=self._note_use, streaming=False
+        )
         info = EngineInfo("", "cpu", "", 2**20, max_sequences, sweep_tokens)
         scheduler = Scheduler(self.seats, sweep_tokens, sweep_cost)
-        self.engine = Engine(self.model, scheduler, memory, None, info, self.counters, on_progress)
+        interludes = Interludes(copy.copy(self.model), 32, 2) if live_tokens else None
+        self.engine = Engine(
+            self.model, scheduler, memory, None, info, self.counters, on_progress, interludes
+        )
 
     def assert_nothing_is_left(self):
         while self.seats.prefixes.evict():

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -31,7 +31,19 @@ class Memory(Protocol):
     def admit(self) -> None:
         """Called between steps, to seat the sequences for which there is memory now."""
 
+    @property
+    def streaming(self) -> bool:
+        """Whether a layer is in the middle of its experts, so that no other pass can have any."""
+
     def close(self) -> None: ...
+
+
+class Interludes(NamedTuple):
+    """A second instance of the model, with a small scratch of its own, which runs while a sweep pauses."""
+
+    model: Model[Any]
+    rows: int
+    sequences: int
 
 
 class Engine:
@@ -44,7 +56,9 @@ class Engine:
         info: EngineInfo,
         counters: Counters,
         on_progress: Callable[[], None] | None,
+        interludes: Interludes | None = None,
     ) -> None:
+        self._interludes = interludes
         self.model, self.info, self.counters = model, info, counters
         self._scheduler, self._seats, self._memory = scheduler, scheduler.seats, memory
         self._checkpoints, self._on_progress = checkpoints, on_progress
@@ -58,7 +72,7 @@ class Engine:
         if self.model.images:
             self.model.images.expect(self._roster.coming_images())
         if step := self._scheduler.next_step():
-            self._run(step)
+            self._run(step, self.model)
             if self._checkpoints:
                 self._checkpoints.save(self._seats.seated, only_due=True)
         elif self._roster.jobs:  # admission waits for memory, which is not a stall
@@ -66,7 +80,7 @@ class Engine:
             time.sleep(_PAUSED_SECONDS)
         return self._roster.take_outcomes()
 
-    def _run(self, step: Step) -> None:
+    def _run(self, step: Step, model: Model[Any]) -> None:
         meter, prompt_tokens = (
             StepMeter(self.counters, step.is_sweep),
             sum(run.prompt_tokens for run in step.runs),
@@ -76,9 +90,12 @@ class Engine:
             meter.reach(int(prompt_tokens * share_done))
             # A decode step is short, and ending it half way would tear every state in it.
             self._pulse(may_interrupt=step.is_sweep)
+            if self.has_live_calls and step.is_sweep and model is self.model:
+                self._run_interludes(step)
+                meter.skip()
 
         with self._roster.running(step) as runs:
-            for tile, logits in self.model.forward(list(runs), step.is_sweep, pulse):
+            for tile, logits in model.forward(list(runs), step.is_sweep, pulse):
                 rows = rows_of(tile, runs)
                 self._sampler.prepare(rows)  # the layers are queued, so masks are made while they run
                 self._sampler.launch(logits)
@@ -90,6 +107,18 @@ class Engine:
         self.counters.cached_tokens += sum(run.cached_tokens for run in done)
         meter.finish(sum(run.prompt_tokens for run in done))
 
+    def _run_interludes(self, sweep: Step) -> None:
+        if not self._interludes or self._memory.streaming:
+            return
+        model, rows, sequences = self._interludes
+        with_images = not (model.images and model.images.encoding)
+        while True:
+            self._memory.admit()
+            if not (step := self._scheduler.next_interlude(sweep, rows, sequences, with_images)):
+                return
+            self._run(step, model)
+            self._pulse()
+
     def _pulse(self, may_interrupt: bool = True) -> None:
         self.counters.progress += 1
         self._memory.poll()
@@ -100,10 +129,20 @@ class Engine:
     def idle(self) -> bool:
         return not (self._roster.jobs or self._roster.outcomes)
 
+    @property
+    def has_live_calls(self) -> bool:
+        return bool(self._roster.live_jobs)
+
+    def take_live_outcomes(self) -> list[Outcome]:
+        """May be called from `on_progress`, so that they need not wait for the end of a sweep."""
+        return self._roster.take_live_outcomes()
+
     def submit(self, job: Job) -> None:
         self._check(job.prompt, job.images, job.max_tokens)
         if job.images and job.prompt_top_logprobs is not None:
             raise RequestError("A prompt with an image has no log-probabilities.")
+        if job.live and not self.has_live_calls:
+            self._scheduler.turns.reset()
         self._roster.add(job)
 
     def cancel(self, job_id: str) -> None:

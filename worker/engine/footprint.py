@@ -32,6 +32,10 @@ class Footprint:
             pool.trim()
         self._used_pages = pool.used
 
+    @property
+    def streaming(self) -> bool:
+        return self._cache is not None and self._cache.streaming
+
     def close(self) -> None:
         if self._cache:
             self._cache.close()

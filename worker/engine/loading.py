@@ -13,7 +13,7 @@ from haloq.worker.devices.choice import BackendChoice, choose_backend
 from haloq.worker.devices.lock import hold_gpu
 from haloq.worker.engine.checkpoint_files import CheckpointFiles
 from haloq.worker.engine.checkpoints import Checkpoints
-from haloq.worker.engine.engine import Engine
+from haloq.worker.engine.engine import Engine, Interludes
 from haloq.worker.engine.fingerprint import file_times, fingerprint_of
 from haloq.worker.engine.footprint import Footprint
 from haloq.worker.engine.scheduler import Scheduler
@@ -26,7 +26,7 @@ from haloq.worker.layers.model import Resources
 from haloq.worker.layers.scratch import Scratch
 from haloq.worker.layers.vision.inputs import ImageInputs
 from haloq.worker.memory.admission.plan import Plan
-from haloq.worker.memory.admission.planner import plan
+from haloq.worker.memory.admission.planner import interlude_sizes, plan
 from haloq.worker.memory.admission.reading import Reading, read_memory
 from haloq.worker.memory.admission.watch import MemoryWatch, TwoPoolWatch, offer_to_oom_killer
 from haloq.worker.memory.counters import Counters, EngineInfo
@@ -34,7 +34,7 @@ from haloq.worker.memory.dense import load_dense
 from haloq.worker.memory.experts.cache import ExpertCache
 from haloq.worker.memory.pages import PagePool
 from haloq.worker.models.families import FAMILIES, load_encoder, needs_of, read_layout
-from haloq.worker.settings import EngineSettings
+from haloq.worker.settings import LIVE_TOKENS, EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,12 @@ def open_engine(
     scratch = Scratch(backend, needs.device_scratch_bytes(rows, planned.max_sequences, planned.context))
     resources = Resources(backend, weights, scratch, footprint.pages, cache, counters, packed_state, images)
     model = FAMILIES[layout.architecture].model(layout, resources)
+    interludes = None
+    if sizes := interlude_sizes(settings, planned.sweep_tokens, planned.max_sequences):
+        own = replace(
+            resources, scratch=Scratch(backend, needs.device_scratch_bytes(*sizes, planned.context))
+        )
+        interludes = Interludes(type(model)(layout, own), *sizes)
 
     fingerprint = fingerprint_of(digest, vision_file, choice.arithmetic, settings.exact)
     checkpoints = None
@@ -80,12 +86,15 @@ def open_engine(
         files = CheckpointFiles(settings.checkpoint_folder, settings.checkpoint_bytes, origin)
         checkpoints = Checkpoints(files, backend, footprint.pages, needs.state, settings.checkpoint_seconds)
     pool = PagePool(needs.state, footprint.pages)
-    footprint.seats = Seats(pool, planned.max_sequences, model.pruning_reach, counters, checkpoints)
+    live_tokens = min(LIVE_TOKENS, planned.context) if interludes else 0
+    footprint.seats = Seats(
+        pool, planned.max_sequences, model.pruning_reach, counters, checkpoints, live_tokens
+    )
     scheduler = Scheduler(footprint.seats, planned.sweep_tokens, sweep_cost_in_steps(planned))
     info = EngineInfo(
         fingerprint, choice.name, choice.reason, planned.context, planned.max_sequences, planned.sweep_tokens
     )
-    return Engine(model, scheduler, footprint, checkpoints, info, counters, on_progress)
+    return Engine(model, scheduler, footprint, checkpoints, info, counters, on_progress, interludes)
 
 
 def preview_plan(settings: EngineSettings, memory_bytes: int | None, gpu_bytes: int | None) -> Plan:

@@ -22,6 +22,7 @@ class Roster:
         self._seats, self._checkpoints, self._counters = seats, checkpoints, counters
         self._ended: list[Sequence] = []  # they keep their pages until the step is over
         self.jobs: dict[str, list[Sequence]] = {}
+        self.live_jobs: set[str] = set()
         self.outcomes: list[Outcome] = []
         self.in_step: dict[Sequence, Segment] = {}
 
@@ -32,34 +33,38 @@ class Roster:
             self._checkpoints.resume_answers(job)
         sequences = [Sequence(job, choice) for choice in job.choices if not choice.finished]
         self.jobs[job.id] = sequences
-        self._seats.waiting.extend(sequences)
+        if job.live:
+            self.live_jobs.add(job.id)
+        self._seats.enqueue(sequences)
         if job.choices[0].finished:  # it came back whole from a checkpoint
             self._counters.cached_tokens += len(job.prompt)
         if not sequences:
             self._finish(job)
 
     def cancel(self, job_id: str) -> None:
+        self.live_jobs.discard(job_id)
         for sequence in self.jobs.pop(job_id, []):
             self._end(sequence)
             if segment := self.in_step.get(sequence):
                 segment.cancelled = True
-        if not self.in_step:
-            self._release([])
+        self._release([])
 
     @contextmanager
     def running(self, step: Step) -> Iterator[dict[Segment, Run]]:
         """If the step is broken off, states that it has half written are dropped, and their work waits."""
         runs = {_segment(run): run for run in step.runs}
-        self.in_step = {run.sequence: segment for segment, run in runs.items()}
-        torn = [] if self._seats.pool.rewinds else list(self.in_step)
+        own = {run.sequence: segment for segment, run in runs.items()}
+        paused = self.in_step  # the sweep, if this is an interlude
+        self.in_step = self._seats.running = paused | own
+        torn = [] if self._seats.pool.rewinds else list(own)
         try:
             yield runs
             torn = []
-            for sequence, segment in self.in_step.items():
+            for sequence, segment in own.items():
                 if segment.error and not sequence.ended:
                     self._finish(sequence.job, segment.error)
         finally:
-            self.in_step = {}
+            self.in_step = self._seats.running = paused
             self._release(torn)
 
     def accept(self, row: Row, drawn: Drawn | RequestError | None) -> None:
@@ -90,6 +95,11 @@ class Roster:
         outcomes, self.outcomes = self.outcomes, []
         return outcomes
 
+    def take_live_outcomes(self) -> list[Outcome]:
+        live = [outcome for outcome in self.outcomes if outcome.job.live]
+        self.outcomes = [outcome for outcome in self.outcomes if not outcome.job.live]
+        return live
+
     def coming_images(self) -> Iterator[Image]:
         for sequence in chain(self._seats.seated, self._seats.waiting):
             for image in sequence.job.images:
@@ -102,6 +112,7 @@ class Roster:
 
     def _finish(self, job: Job, error: RequestError | None = None) -> None:
         sequences = self.jobs.pop(job.id)
+        self.live_jobs.discard(job.id)
         for sequence in sequences:
             self._end(sequence)
         if self._checkpoints:
@@ -114,9 +125,9 @@ class Roster:
         self._ended.append(sequence)
 
     def _release(self, torn: list[Sequence]) -> None:
-        if self._ended or torn:
-            self._seats.release(self._ended, torn)
-            self._ended = []
+        if (leaving := [each for each in self._ended if each not in self.in_step]) or torn:
+            self._ended = [each for each in self._ended if each in self.in_step]
+            self._seats.release(leaving, torn)
         self.count_levels()
 
 

@@ -4,11 +4,17 @@ from dataclasses import dataclass
 
 from haloq.worker.engine.seats import Seats
 from haloq.worker.engine.sequence import Sequence
+from haloq.worker.engine.turns import Turns
 
 # Answers wait while this many full sweeps gather more of them. Then they get a step for every so many prompt
 # tokens that went first, so that no stream of prompts can starve them.
 _SWEEPS_BEFORE_DECODE = 4
 _PROMPT_TOKENS_FOR_A_STEP = 2048
+# Of the engine's time, while live calls want it all.
+_BATCHES_SHARE = 0.1
+_LIVE_SWEEP_SHARE = 0.5
+# Where every pass reads the disk, a live prompt that needs more interludes than this is quicker in a sweep.
+_MOST_STREAMED_INTERLUDES = 4
 
 
 class Run:
@@ -38,21 +44,69 @@ class Scheduler:
         self._steps_wasted = 0.0
         self._tokens_ahead_of_answers = 0
         self._steps_owed = 0
+        self.turns = Turns()
+        self._left_live_prompts = False
 
     def next_step(self) -> Step | None:
         ready = [sequence for sequence in self.seats.seated if sequence.state]
-        answering = [sequence for sequence in ready if sequence.tokens_to_compute == 1]
-        prompts = [sequence for sequence in ready if sequence.tokens_to_compute > 1]
+        live = [sequence for sequence in ready if sequence.job.live]
+        if len(live) in (0, len(ready)):
+            self.turns.reset()
         if not ready:
             return None
+        answering, prompts = _by_phase([sequence for sequence in ready if not sequence.job.live])
+        if live and (len(live) == len(ready) or self.turns.live_goes(_BATCHES_SHARE)):
+            # With every weight in memory, more answers make a step little longer.
+            riders = answering if self._is_resident else []
+            return self._with_pages(
+                self._live_step(live, riders, self.sweep_tokens, self.seats.max_sequences)
+            )
         if not answering:
             self._tokens_ahead_of_answers = self._steps_owed = 0
         if prompts and not (answering and self._decode_first(len(answering), prompts)):
-            step = Step(self._fill_sweep(prompts), is_sweep=True)
+            step = Step(self._fill_sweep(prompts, self.sweep_tokens), is_sweep=True)
             self._note_sweep(step, len(answering))
         else:
             self._tokens_ahead_of_answers, self._steps_owed = 0, max(0, self._steps_owed - 1)
-            step = Step([Run(each, len(each.tokens), len(each.tokens)) for each in answering], is_sweep=False)
+            step = _decode_step([*answering, *_by_phase(live)[0]][: self.seats.max_sequences])
+        return self._with_pages(step)
+
+    def next_interlude(self, sweep: Step, rows: int, sequences: int, with_images: bool) -> Step | None:
+        """A step of live calls, of at most this size, for which a running sweep should pause."""
+        live = [
+            sequence
+            for sequence in self.seats.seated
+            if sequence.job.live
+            and sequence.state
+            and sequence not in self.seats.running
+            and (with_images or not sequence.job.images or sequence.choice.tokens)
+            and (self._is_resident or sequence.tokens_to_compute <= _MOST_STREAMED_INTERLUDES * rows)
+        ]
+        is_live = sweep.runs[0].sequence.job.live
+        if not live or (is_live and sum(run.stop - run.start for run in sweep.runs) <= rows):
+            if not is_live:
+                self.turns.reset()
+            return None
+        if not self.turns.live_goes(_LIVE_SWEEP_SHARE if is_live else _BATCHES_SHARE):
+            return None
+        return self._with_pages(self._live_step(live, [], rows, sequences))
+
+    @property
+    def _is_resident(self) -> bool:
+        return self.sweep_cost_in_steps <= 1
+
+    def _live_step(self, live: list[Sequence], riders: list[Sequence], rows: int, sequences: int) -> Step:
+        answering, prompts = _by_phase(live)
+        # After a sweep that left its prompts unfinished, the answers have a step.
+        if prompts and not (answering and self._left_live_prompts):
+            runs = self._fill_sweep(prompts[:sequences], rows)
+            self._left_live_prompts = any(run.stop < run.horizon for run in runs)
+            return Step(runs, is_sweep=True)
+        self._left_live_prompts = False
+        answering.sort(key=lambda sequence: len(sequence.choice.tokens))  # so that too many take turns
+        return _decode_step([*answering, *riders][:sequences])
+
+    def _with_pages(self, step: Step) -> Step:
         for run in step.runs:
             assert run.sequence.state
             self.seats.pool.grow(run.sequence.state, run.stop)
@@ -83,13 +137,13 @@ class Scheduler:
         if answering and self._tokens_ahead_of_answers >= _SWEEPS_BEFORE_DECODE * self.sweep_tokens:
             self._steps_owed = -(-self._tokens_ahead_of_answers // _PROMPT_TOKENS_FOR_A_STEP)
 
-    def _fill_sweep(self, prompts: list[Sequence]) -> list[Run]:
+    def _fill_sweep(self, prompts: list[Sequence], rows: int) -> list[Run]:
         """In order of arrival, but prompts that can be finished in half a sweep pass a longer one."""
         horizons = {sequence: self._horizon(sequence) for sequence in prompts}
         lengths: dict[Sequence, int] = {}
-        room = self.sweep_tokens
+        room = rows
         for sequence in prompts:
-            if room - (wanted := horizons[sequence] - sequence.position) >= self.sweep_tokens / 2:
+            if room - (wanted := horizons[sequence] - sequence.position) >= rows / 2:
                 lengths[sequence] = wanted
                 room -= wanted
         for sequence in prompts:
@@ -102,3 +156,13 @@ class Scheduler:
         if self.seats.pool.rewinds:
             return len(sequence.tokens)
         return min(sequence.marks, default=len(sequence.tokens))
+
+
+def _by_phase(sequences: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+    """Those that are answering, and those with a prompt to compute."""
+    answering = [sequence for sequence in sequences if sequence.tokens_to_compute == 1]
+    return answering, [sequence for sequence in sequences if sequence.tokens_to_compute > 1]
+
+
+def _decode_step(answering: list[Sequence]) -> Step:
+    return Step([Run(each, len(each.tokens), len(each.tokens)) for each in answering], is_sweep=False)

@@ -1,7 +1,7 @@
 """Which sequences hold state, and what each starts from: nothing, a saved prefix or another sequence."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from haloq.worker.engine.checkpoints import Checkpoints, Saved
@@ -15,6 +15,8 @@ LEAST_SHARED_TOKENS = 32
 # A prompt this long is taken for a document with a question at its end, which may come back with another.
 LONG_PROMPT_TOKENS = 1024
 _LONGEST_QUESTION_TOKENS = 512
+_LEAST_LIVE_SEATS = 8
+_RESERVE_PARTS = 8  # batches leave at most one of so many pages to live calls
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,10 @@ class _Start:
 
 
 class Seats:
-    """Admits sequences in order of arrival, each only once all the pages that it may need are certain."""
+    """Admits sequences in order of arrival, each only once all the pages that it may need are certain.
+
+    Live ones go first. They have seats of their own, and take pages from the others if they must.
+    """
 
     def __init__(
         self,
@@ -35,39 +40,73 @@ class Seats:
         pruning_reach: int,
         counters: Counters,
         checkpoints: Checkpoints | None = None,
+        live_tokens: int = 0,
     ) -> None:
+        """Pages for a live call of `live_tokens` are kept free, so that it seldom has to take any."""
         self.pool = pool
         self._pages = 0
         self.prefixes = Prefixes(pool)
         self.waiting: deque[Sequence] = deque()
         self.seated: list[Sequence] = []
-        self._max_sequences = max_sequences
+        self.running: Collection[Sequence] = ()  # their states are half written
+        self.max_sequences = max_sequences
+        self._live_pages = pool.shape.pages(live_tokens) if live_tokens else 0
         self._pruning_reach = pruning_reach
         self._counters = counters
         self._checkpoints = checkpoints
         self._blocked = False
 
+    def enqueue(self, sequences: list[Sequence]) -> None:
+        self.waiting.extend(sequences)
+        if sequences and sequences[0].job.live:
+            self.waiting, self._blocked = _live_first(self.waiting), False
+
     def admit(self, pages: int) -> None:
-        """`pages` is how many the pool may hold from now on."""
+        """`pages` is how many the pool may hold from now on. Within a step, only live calls get in."""
         if pages != self._pages:
             self._pages, self._blocked = pages, False
             self._make_room(0)
-        while self.waiting and len(self.seated) < self._max_sequences and not self._blocked:
+        while self.waiting and not self._blocked and self._has_seat(self.waiting[0]):
             sequence = self.waiting[0]
             start = self._best_start(sequence)
             shared = 0 if start.saved else start.length // self.pool.shape.page_tokens
-            if self._make_room(self.pool.shape.pages(sequence.longest) - shared, start.snapshot):
+            wanted = self.pool.shape.pages(sequence.longest) - shared + self._pages_to_leave(sequence)
+            if self._make_room(wanted, start.snapshot):
                 if self._begin(sequence, start):
                     self.seated.append(self.waiting.popleft())
                     # Only now are its pages promised, so that a snapshot cannot take them.
                     if start.leader and start.leader.state:
                         self.pass_marks(start.leader)
                     self._mark_likely_forks(sequence)
+            elif sequence.job.live and self._unseat_one():
+                continue
             # The snapshot itself may be what is in the way.
             elif self.seated or not self.prefixes.evict():
                 self._counters.admission_waits += 1
-                self._blocked = bool(self.seated)
+                self._blocked = bool(self.seated) and not self.running
                 return
+
+    def _has_seat(self, sequence: Sequence) -> bool:
+        live = sum(each.job.live for each in self.seated)
+        if sequence.job.live:
+            return live < max(self.max_sequences, _LEAST_LIVE_SEATS)
+        return not self.running and len(self.seated) - live < self.max_sequences
+
+    def _pages_to_leave(self, sequence: Sequence) -> int:
+        if sequence.job.live or not self.seated:
+            return 0
+        return min(self._live_pages, self._pages // _RESERVE_PARTS)
+
+    def _unseat_one(self) -> bool:
+        """Sends back the sequence of a batch that has the least to compute again."""
+        others = [each for each in reversed(self.seated) if not each.job.live and each not in self.running]
+        if not others:
+            return False
+        leaving = min(others, key=lambda each: each.position - each.base)
+        if self._checkpoints:
+            self._checkpoints.save([leaving], only_due=False)
+        self.release([], [leaving])
+        return True
 
     def pass_marks(self, sequence: Sequence) -> None:
         """Forks and saves at the marks that the sequence has reached."""
@@ -92,7 +131,7 @@ class Seats:
                 sequence.state, sequence.base = None, 0
         gone = leaving | orphans
         returning = [sequence for sequence in self.seated if sequence in orphans]
-        self.waiting = deque(sequence for sequence in [*returning, *self.waiting] if sequence not in leaving)
+        self.waiting = _live_first(each for each in [*returning, *self.waiting] if each not in leaving)
         self.seated = [sequence for sequence in self.seated if sequence not in gone]
         for sequence in self.seated:
             for followers in sequence.marks.values():
@@ -108,11 +147,21 @@ class Seats:
             best = _Start(saved.length, saved=saved)
         for leader in self.seated:
             length = common_length(tokens, leader.tokens[:-1])
+            if leader in self.running or (sequence.job.live and not leader.job.live):
+                length = self._length_at_hand(leader, length)
             # Choices of one job share any prompt, however short.
             gain = 1 if leader.job is sequence.job or length in leader.marks else LEAST_SHARED_TOKENS
-            if length >= best.length + (0 if best.saved else gain) and self._can_fork(leader, length):
+            if length >= max(1, best.length + (0 if best.saved else gain)) and self._can_fork(leader, length):
                 best = _Start(length, leader=leader)
         return best
+
+    def _length_at_hand(self, leader: Sequence, common: int) -> int:
+        """How much of a common prefix can be forked without waiting for the leader."""
+        if not leader.state:
+            return 0
+        if self.pool.rewinds:
+            return min(common, leader.position)
+        return common if common == leader.position and leader not in self.running else 0
 
     def _can_fork(self, leader: Sequence, length: int) -> bool:
         if length in leader.marks or (leader.state and self.pool.rewinds):
@@ -172,3 +221,7 @@ class Seats:
         shape, state = self.pool.shape, sequence.state
         held = len(state.fixed) + len(state.pages) if state else sequence.base // shape.page_tokens
         return shape.pages(sequence.longest) - held
+
+
+def _live_first(sequences: Iterable[Sequence]) -> deque[Sequence]:
+    return deque(sorted(sequences, key=lambda sequence: not sequence.job.live))

@@ -60,6 +60,10 @@ class StepMeter:
         self._counters.prefill_tokens += max(prompt_tokens - self._counted_tokens, 0)
         self._counted_at, self._counted_tokens = now, max(prompt_tokens, self._counted_tokens)
 
+    def skip(self) -> None:
+        """The time since the last count went to other steps."""
+        self._counted_at = time.perf_counter()
+
     def finish(self, prompt_tokens: int) -> None:
         self.reach(prompt_tokens)
         self._counters.sweeps += self._is_sweep

@@ -83,6 +83,8 @@ class _Child:
         while self._arrived:
             self._submit(engine, frontend, self._arrived.pop(next(iter(self._arrived))))
             self._on_progress()
+            if engine.has_live_calls:
+                break
         self._documents.feed(engine)
         if not engine.idle:
             self._take(engine, engine.step())
@@ -108,7 +110,9 @@ class _Child:
         except Exception as error:
             needed = error.needed_tokens if isinstance(error, ContextError) else 0
             # Nobody waits on the line for a larger worker to be started.
-            could_fit = engine.info.context < needed <= frontend.model_context and not is_live(assignment.ticket)
+            could_fit = engine.info.context < needed <= frontend.model_context and not is_live(
+                assignment.ticket
+            )
             self._answers.append(
                 messages.Answer(assignment.ticket, _failed(request, error), needed if could_fit else None)
             )
@@ -185,7 +189,9 @@ class _Child:
         in_engine = max(counters.waiting_jobs if counters else 0, self._submitted_since_step)
         waiting = len(self._arrived) + min(in_engine, len(self._running) + len(self._documents))
         parts, self._documents.answered_parts = self._documents.answered_parts, []
-        self._pipe.send(messages.Report(counters, self._received, waiting, self._answers, parts, self._deltas))
+        self._pipe.send(
+            messages.Report(counters, self._received, waiting, self._answers, parts, self._deltas)
+        )
         self._answers, self._deltas, self._reported_at = [], [], time.monotonic()
 
     def _read_pipe(self) -> None:

@@ -38,6 +38,7 @@ class ImageInputs:
     def __init__(self, encoder: Encoder, counters: Counters) -> None:
         self.encoder, self._counters = encoder, counters
         self._decoder = Decoder(encoder.layout)
+        self.encoding = False  # another pass cannot use the encoder meanwhile
         self._expected: list[Image] = []
         self._kept: dict[tuple[bytes, int], NDArray[np.float32]] = {}
 
@@ -56,7 +57,11 @@ class ImageInputs:
             else:
                 to_encode.append(wanted)
         if to_encode:
-            self._draw_and_encode(out, to_encode, pulse)
+            self.encoding = True
+            try:
+                self._draw_and_encode(out, to_encode, pulse)
+            finally:
+                self.encoding = False
             pulse()
 
     def _draw_and_encode(self, out: Tensor, queue: list[_Wanted], pulse: Callable[[], None]) -> None:

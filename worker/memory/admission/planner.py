@@ -12,7 +12,7 @@ from haloq.worker.memory.admission.reading import Reading
 from haloq.worker.memory.experts.arena import STAGING_SLOTS
 from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.memory.needs import Needs
-from haloq.worker.settings import LARGEST_DEFAULT_CONTEXT, EngineSettings
+from haloq.worker.settings import INTERLUDE_ROWS, LARGEST_DEFAULT_CONTEXT, LIVE_TOKENS, EngineSettings
 
 # The defaults come from tests/benchmarks/simulation.py.
 _CPU_SEQUENCES = 64
@@ -55,6 +55,12 @@ def plan(
     if settings.host_expert_cache_bytes is not None:
         raise AdmissionError("--host-expert-cache is for a discrete GPU. Here, use --expert-cache.")
     return planned
+
+
+def interlude_sizes(settings: EngineSettings, sweep_tokens: int, sequences: int) -> tuple[int, int] | None:
+    """The rows and sequences of a step of live calls inside a sweep."""
+    live = min(settings.live_sequences, sequences)
+    return (max(min(INTERLUDE_ROWS, sweep_tokens), live), live) if live else None
 
 
 def _first_pool(planner: "_Planner", settings: EngineSettings) -> Plan:
@@ -112,6 +118,7 @@ class _Planner:
         sizes = self._choose_sizes(least_cache, most_cache)
         pool = self.room - self._scratch_bytes(sizes)
         wanted_pages = sum(count * state.pages(tokens) for count, tokens in _typical_load(sizes))
+        wanted_pages += state.pages(min(sizes.context, LIVE_TOKENS)) if self.settings.live_sequences else 0
         allowed_pages = _state_allowance(pool, least_cache, most_cache) // state.page_bytes
         state_pages = max(state.pages(sizes.context), min(wanted_pages, allowed_pages))
         pool -= state_pages * state.page_bytes
@@ -197,11 +204,15 @@ class _Planner:
     def _scratch_bytes(self, sizes: _Sizes) -> int:
         rows = max(sizes.sweep_tokens, sizes.sequences)
         on_device = self.needs.device_scratch_bytes(rows, sizes.sequences, sizes.context)
+        if live := interlude_sizes(self.settings, sizes.sweep_tokens, sizes.sequences):
+            on_device += self.needs.device_scratch_bytes(*live, sizes.context)
         return on_device if self.discrete else on_device + self.host_scratch_bytes(sizes)
 
     def host_scratch_bytes(self, sizes: _Sizes) -> int:
         id_bytes = _HELD_TOKEN_BYTES * sum(count * tokens for count, tokens in _typical_load(sizes))
-        return self.needs.host_scratch_bytes(max(sizes.sweep_tokens, sizes.sequences)) + id_bytes
+        live = interlude_sizes(self.settings, sizes.sweep_tokens, sizes.sequences)
+        live_bytes = self.needs.host_scratch_bytes(live[0]) if live else 0
+        return self.needs.host_scratch_bytes(max(sizes.sweep_tokens, sizes.sequences)) + id_bytes + live_bytes
 
     def _state_bytes(self, context: int) -> int:
         return self.needs.state.pages(context) * self.needs.state.page_bytes

@@ -132,6 +132,10 @@ class ExpertCache:
                 self._placement.resize(kind, slots)
             self._counters.expert_slots = sum(self._slots)
 
+    @property
+    def streaming(self) -> bool:
+        return self._streaming
+
     def close(self) -> None:
         self._save_usage()
         self._reset()
