@@ -1,0 +1,117 @@
+"""The sentences and lines of a source, of which quotes are made, and the search for a value among them."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from haloq.api.wire.evidence import Span
+from haloq.worker.frontend.evidence.numbers import Figures, Stated
+from haloq.worker.frontend.evidence.values import Claim
+
+LONGEST_PASSAGE = 400  # characters
+LONGEST_QUOTE = 1200
+_MOST_OCCURRENCES = 200
+
+# Four characters before the stop leave most abbreviations and ordinals alone.
+_END = re.compile(r"\n|(?<=\S{4})[.!?][\"')\]\u201d\u2019]?(?= ++[^\sa-z\d])|[。\uff01\uff1f]")
+_LEAST_WRAPPED_LINE = 50
+_CONTENT = re.compile(r"\S(.*\S)?", re.S)
+_LETTER_OR_TICK = re.compile(r"[\w\u2600-\u27bf\U0001f300-\U0001faff]")
+
+
+@dataclass(frozen=True)
+class Passage:
+    start: int
+    end: int
+    span: Span
+
+
+class Passages(Sequence[Passage]):
+    def __init__(self, text: str, spans: Sequence[Span]) -> None:
+        self.text = text
+        self._all = [Passage(*ends, span) for span in spans for ends in _cut(text, span.start, span.end)]
+        self._starts = [passage.start for passage in self._all]
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def __getitem__(self, index):  # type: ignore[no-untyped-def]
+        return self._all[index]
+
+    def text_of(self, passage: Passage) -> str:
+        return self.text[passage.start : passage.end]
+
+    def within(self, start: int, end: int) -> list[Passage]:
+        """Those that begin there."""
+        return self._all[bisect_left(self._starts, start) : bisect_left(self._starts, end)]
+
+    def bearing(self, claims: Sequence[Claim]) -> list[Passage]:
+        """The shortest runs of passages that hold all the claims."""
+        found = [runs for claim in claims if (runs := self._runs(claim)) or claim.figures]
+        if not found or not all(found):
+            return []
+        windows: dict[int, int] = {}  # the last passage, and the latest first one that will do
+        for first in sorted({first for runs in found for first, _ in runs}):
+            following = [(runs, bisect_left(runs, (first, 0))) for runs in found]
+            if all(at < len(runs) for runs, at in following):
+                windows[max(runs[at][1] for runs, at in following)] = first
+        ends = [(self._all[first], self._all[last]) for last, first in windows.items()]
+        return [
+            Passage(first.start, last.end, first.span)
+            for first, last in ends
+            if first.span is last.span and last.end - first.start <= LONGEST_QUOTE
+        ]
+
+    def _runs(self, claim: Claim) -> list[tuple[int, int]]:
+        """The first and last passage of each place where it stands: as written, or else by its figures."""
+        runs = []
+        for match in _written(claim.text).finditer(self.text) if claim.text else ():
+            first, last = (bisect_right(self._starts, at) - 1 for at in (match.start(), match.end() - 1))
+            if first >= 0 and match.end() <= self._all[last].end:
+                text = self.text[self._all[first].start : self._all[last].end]
+                runs += [(first, last)] if bears_out(Figures.of(text), claim.figures) else []
+            if len(runs) == _MOST_OCCURRENCES:
+                break
+        if not runs and claim.figures:
+            runs = [(at, at) for at, held in enumerate(self._figures) if bears_out(held, claim.figures)]
+        return runs
+
+    @cached_property
+    def _figures(self) -> list[Figures]:
+        return [Figures.of(self.text_of(passage)) for passage in self._all]
+
+
+def bears_out(figures: Figures, stated: Sequence[Stated]) -> bool:
+    return all(each.is_borne_out(figures) for each in stated)
+
+
+def _written(text: str) -> re.Pattern[str]:
+    words = r"\s++".join(map(re.escape, text.split()))
+    return re.compile(rf"(?<![A-Za-z0-9]){words}(?![A-Za-z0-9])", re.I)
+
+
+def _cut(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:
+    line_start = start
+    for match in _END.finditer(text, start, end):
+        if match[0] == "\n":
+            length, line_start = match.start() - line_start, match.end()
+            following = text[match.end() : match.end() + 1]
+            is_wrapped = length >= _LEAST_WRAPPED_LINE and following.islower()
+            if is_wrapped or (text[match.start() - 1 : match.start()] in (":", ",") and following.strip()):
+                continue
+        yield from _bounded(text, start, match.end())
+        start = match.end()
+    yield from _bounded(text, start, end)
+
+
+def _bounded(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:
+    while start < end:
+        stop = min(end, start + LONGEST_PASSAGE)
+        if stop < end:
+            gaps = (text.rfind(gap, start + LONGEST_PASSAGE // 4, stop) for gap in ("\n", "; ", ", ", " "))
+            stop = next((gap + 1 for gap in gaps if gap > 0), stop)
+        if _LETTER_OR_TICK.search(text, start, stop) and (content := _CONTENT.search(text, start, stop)):
+            yield content.span()
+        start = stop
