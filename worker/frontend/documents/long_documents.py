@@ -1,27 +1,31 @@
-"""Runs the rounds of all the long documents that a worker has in hand, a few jobs at a time."""
+"""Runs the rounds of all the inquiries that a worker has in hand, a few jobs at a time."""
 
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from haloq.api.sources.questions import Json
 from haloq.worker.engine.engine import Engine
 from haloq.worker.engine.job import Outcome
-from haloq.worker.frontend.documents.question import TooLong
-from haloq.worker.frontend.documents.rounds import PartAnswer, Rounds
-from haloq.worker.frontend.documents.splitting import split_document
+from haloq.worker.frontend.documents.inquiry import Inquiry
+from haloq.worker.frontend.documents.question import Fitting, TooLong
 from haloq.worker.frontend.responses import Prepared
 
 
 @dataclass
 class _Work:
-    rounds: Rounds
-    document: tuple[str, int]  # its digest and the size of its parts
+    inquiry: Inquiry
+    document: tuple[str, int | None]  # its digest, and the size of its parts if it is split
     parts: list[list[Json]]
-    known: Mapping[str, str]  # answers from before a crash
+    known: Mapping[str, str]  # responses from before a crash
     on_end: Callable[[Json | Exception], None]
     begun: int = 0  # jobs of the present round
+    responses: dict[int, Json] = field(default_factory=dict)  # to those
+
+    @property
+    def place_in_line(self) -> tuple[int, int]:
+        return self.inquiry.round, self.inquiry.steps[self.begun].part
 
 
 class LongDocuments:
@@ -39,18 +43,18 @@ class LongDocuments:
     def add(
         self,
         ticket: str,
-        too_long: TooLong,
+        asked: Fitting | TooLong,
         known: Mapping[str, str],
         on_end: Callable[[Json | Exception], None],
     ) -> None:
         """`on_end` gets the response, or why there is none."""
-        rounds, question = Rounds(too_long), too_long.question
-        document = hashlib.sha256(json.dumps(question.document).encode()).hexdigest(), rounds.budget_tokens
-        parts = next((work.parts for work in self._work.values() if work.document == document), None) or list(
-            split_document(question.document, rounds.budget_tokens, question.frontend, self._on_progress)
-        )
-        rounds.begin(parts)
-        self._work[ticket] = _Work(rounds, document, parts, known, on_end)
+        inquiry = Inquiry(asked)
+        content = json.dumps(asked.question.document or ticket)
+        document = hashlib.sha256(content.encode()).hexdigest(), inquiry.budget_tokens
+        shared = (work.parts for work in self._work.values() if work.document == document)
+        parts = next(shared, None) or inquiry.split(self._on_progress)
+        inquiry.begin(parts)
+        self._work[ticket] = _Work(inquiry, document, parts, known, on_end)
 
     def feed(self, engine: Engine) -> None:
         while len(self._jobs) < 2 * engine.info.max_sequences and (ticket := self._next_in_line()):
@@ -68,12 +72,10 @@ class LongDocuments:
         work = self._work[ticket]
         try:
             response = prepared.response(outcome, self._model_name, engine.info.fingerprint)
-            if work.rounds.is_last:
-                self._end(engine, ticket, work.rounds.whole_response(response))
-            else:
-                answer = PartAnswer.of(response)
-                self.answered_parts.append((ticket, _name(engine, work, index), answer.stored()))
-                _accept(work, index, answer)
+            name = _name(engine, work, index)
+            self._note(engine, ticket, index, response)
+            if ticket in self._work and work.inquiry.budget_tokens is not None:
+                self.answered_parts.append((ticket, name, json.dumps(response)))
         except Exception as error:
             self._end(engine, ticket, error)
 
@@ -85,21 +87,30 @@ class LongDocuments:
 
     def _next_in_line(self) -> str | None:
         """All the questions about one part run together, so that they share its prefill."""
-        ready = {ticket: work for ticket, work in self._work.items() if work.begun < len(work.rounds)}
+        ready = {ticket: work for ticket, work in self._work.items() if work.begun < len(work.inquiry.steps)}
         oldest = next((work.document for work in ready.values()), None)
         relatives = [ticket for ticket, work in ready.items() if work.document == oldest]
-        return min(relatives, key=lambda each: (ready[each].rounds.round, ready[each].begun), default=None)
+        return min(relatives, key=lambda each: ready[each].place_in_line, default=None)
 
     def _begin_job(self, engine: Engine, ticket: str, work: _Work) -> None:
         index = work.begun
         work.begun += 1
         name = _name(engine, work, index)
         if name in work.known:
-            _accept(work, index, PartAnswer(**json.loads(work.known[name])))
+            self._note(engine, ticket, index, json.loads(work.known[name]))
         else:
-            prepared = work.rounds.prepare(index)
+            prepared = work.inquiry.steps[index].prepare()
             engine.submit(replace(prepared.job, id=f"{ticket}/{name}"))
             self._jobs[f"{ticket}/{name}"] = (ticket, index, prepared)
+
+    def _note(self, engine: Engine, ticket: str, index: int, response: Json) -> None:
+        work = self._work[ticket]
+        work.responses[index] = response
+        if len(work.responses) == len(work.inquiry.steps):
+            work.inquiry.accept([work.responses[at] for at in sorted(work.responses)])
+            work.begun, work.responses = 0, {}
+            if work.inquiry.response:
+                self._end(engine, ticket, work.inquiry.response)
 
     def _end(self, engine: Engine, ticket: str, result: Json | Exception) -> None:
         on_end = self._work[ticket].on_end
@@ -107,11 +118,6 @@ class LongDocuments:
         on_end(result)
 
 
-def _accept(work: _Work, index: int, answer: PartAnswer) -> None:
-    if work.rounds.accept(index, answer):
-        work.begun = 0
-
-
 def _name(engine: Engine, work: _Work, index: int) -> str:
     """Holds all that decides the answer, other than the request."""
-    return f"{engine.info.fingerprint}:{engine.info.context}:{work.rounds.round}:{index}"
+    return f"{engine.info.fingerprint}:{engine.info.context}:{work.inquiry.round}:{index}"
