@@ -1,20 +1,25 @@
 """Documents and images, with questions about each."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 
-from haloq.api.documents.content import MAX_FILE_BYTES, Image
+from haloq.api.documents.content import MAX_FILE_BYTES, Document, Image
 from haloq.api.documents.reader import DocumentReader
 from haloq.api.sources.layout import Layout
-from haloq.api.sources.questions import Asking, Question
+from haloq.api.sources.questions import Asking, Json, Question
 from haloq.api.sources.subjects import QuestionSource, Subject
 from haloq.api.wire.source import BadLine, Request
 
 # A scan is packed far more tightly than the pictures that are made of its pages.
 _GROWTH = {".pdf": 20, ".docx": 20, ".tif": 20, ".tiff": 20}
+_HEADINGS = re.compile(
+    r"(\s*+\[(Page \d|Slide \d|Sheet \d|Attachment:)[^\n]*\](?=\n|\Z))*+"
+)  # which the reader adds
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class FolderSource(QuestionSource[File]):
             yield from super().items(subjects)
 
     def layout(self) -> Layout:
-        return Layout.of("file", [], {question.name: question.schema for question in self.questions})
+        return self._layout("file")
 
     def _requests(self, subject: File) -> list[Request]:
         document = self._reader.read(subject.path)
@@ -58,7 +63,8 @@ class FolderSource(QuestionSource[File]):
         if document.notes:
             label["notes"] = document.notes
         file, parts = replace(subject, label=label), self._asking.document_parts(document.parts)
-        return [self._request(file, question, parts, question.prompt) for question in self.questions]
+        spans = _spans(document) if self._asking.evidence else []
+        return [self._request(file, question, parts, question.prompt, spans) for question in self.questions]
 
     def _content_digest(self, subject: File) -> str:
         with suppress(OSError):
@@ -66,3 +72,16 @@ class FolderSource(QuestionSource[File]):
                 with subject.path.open("rb") as file:
                     return hashlib.file_digest(file, "sha256").hexdigest() + (self._encoding or "")
         return "unreadable"
+
+
+def _spans(document: Document) -> list[Json]:
+    """The document's own words. None reaches from one page into the next, or across an image."""
+    text, places = document.text, {offset for offset, _ in document.places}
+    part_ends = accumulate(len(part) for part in document.parts if isinstance(part, str))
+    spans = []
+    for start, end in pairwise(sorted({0, *part_ends, *(min(at, len(text)) for at in places)})):
+        place, headings = document.place_at(start), _HEADINGS.match(text, start, end)
+        start = headings.end() if headings and start in places else start
+        where = {"page": place.number, "attachment": place.attachment}
+        spans.append({"start": start, "end": end} | {name: value for name, value in where.items() if value})
+    return spans

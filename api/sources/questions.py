@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +38,20 @@ class Asking:
     reasoning_effort: str | None = None
     detail: str | None = None
     model: str | None = None
+    evidence: bool = False
+    stop_repeats: bool = False
+
+    def stated(self) -> Json:
+        """Switches that are off are left out, so that a new one makes no schedule run its files again."""
+        return {name: value for name, value in asdict(self).items() if value is not False}
 
     def document_parts(self, parts: Sequence[str | Image]) -> list[Json]:
         return [self._image_part(part) if isinstance(part, Image) else text_part(part) for part in parts]
 
-    def body(self, document: list[Json], prompt: str, schema: Json | None) -> Json:
-        """The document comes first, so that all questions share its prefill."""
+    def body(
+        self, document: list[Json], prompt: str, schema: Json | None, spans: list[Json] | None = None
+    ) -> Json:
+        """The document comes first, so that all questions share its prefill. `spans` may be quoted."""
         effort = self.reasoning_effort or "none"
         messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
         messages.append({"role": "user", "content": [*document, text_part(prompt)]})
@@ -55,6 +63,8 @@ class Asking:
             "temperature": float(effort != "none") if self.temperature is None else self.temperature,
             "reasoning_effort": effort,
             "split_document": bool(document) or None,
+            "evidence": (True if spans is None else {"spans": spans}) if self.evidence else None,
+            "stop_repeats": self.stop_repeats or None,
         }
         if schema is not None:
             body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}

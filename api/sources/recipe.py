@@ -1,7 +1,9 @@
 """How to open a source. Plain values, so that a schedule can store them."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -54,14 +56,24 @@ class Recipe:
         self.asking.check(self.questions)
         if self.encoding:
             check_encoding(self.encoding)
-        if is_one_file and suffix in _TABLE_SUFFIXES:
-            from haloq.api.sources.table import TableSource
+        from haloq.api.sources.table import TableSource, placeholders
 
+        if is_one_file and suffix in _TABLE_SUFFIXES:
             return TableSource(first, self.questions, self.asking, self.limit, self.encoding)
         from haloq.api.sources.folder import FolderSource
 
+        for name in dict.fromkeys(name for each in self.questions for name in placeholders(each.prompt)):
+            _warn_once(
+                f"{{{name[:80]}}} goes to the model as it stands, since only a table that is given alone has "
+                "columns. A file's text comes before the question by itself"
+            )
         files = list_files(self.places, excluded)
         return FolderSource(files, self.questions, self.asking, self.limit, self.encoding)
+
+
+@cache
+def _warn_once(text: str) -> None:
+    logging.getLogger(__name__).warning("%s", text)
 
 
 def layout_of(source: Source) -> Layout:

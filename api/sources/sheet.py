@@ -7,6 +7,7 @@ from typing import Any
 
 from haloq.api.sources.layout import EVIDENCE_KINDS, Layout
 from haloq.api.wire.answer_fields import WHOLE_ANSWER, FieldPath, Json, field_names
+from haloq.api.wire.flags import WARNING
 from haloq.api.wire.responses_output import as_completion
 from haloq.api.wire.results import Result
 
@@ -148,7 +149,7 @@ def _remarks(result: Result, body: Json) -> Iterator[str]:
         yield "cut off at the token limit"
     if len(body["choices"]) > 1:
         yield f"the first of {len(body['choices'])} answers: JSONL results have them all"
-    yield from map(str, result.flags)
+    yield from (str(flag) for flag in result.flags if flag.code != WARNING)
     yield from body.get("warnings", ())
     evidence = body.get("evidence", {})
     for note in dict.fromkeys(each["note"] for each in evidence.values() if each.get("note")):

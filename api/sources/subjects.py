@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Generic, TypeVar
 
-from haloq.api.sources.layout import Layout
+from haloq.api.sources.layout import Kind, Layout
 from haloq.api.sources.questions import Asking, Json, Question
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.source import ENDPOINTS, BadLine, Request, SourceSize
@@ -32,7 +32,7 @@ class QuestionSource(ABC, Generic[S]):
         self.questions = questions
         self._asking = asking
         self._limit = limit
-        self._setup = json.dumps([[asdict(question) for question in questions], asdict(asking)])
+        self._setup = json.dumps([[asdict(question) for question in questions], asking.stated()])
 
     @abstractmethod
     def subjects(self) -> Iterator[S]:
@@ -76,14 +76,20 @@ class QuestionSource(ABC, Generic[S]):
         """Changes with the subject's content, and with what is asked about it."""
         return hashlib.sha256((self._setup + self._content_digest(subject)).encode()).hexdigest()[:32]
 
+    def _layout(self, key: str, columns: Sequence[str] = (), kinds: Sequence[Kind] = ()) -> Layout:
+        schemas = {question.name: question.schema for question in self.questions}
+        return Layout.of(key, columns, schemas, kinds, self._asking.evidence)
+
     def _failures(self, subject: Subject, error: RequestError) -> Iterator[BadLine]:
         for question in self.questions:
             custom_id, label = self._names(subject, question)
             yield BadLine(custom_id, error, subject.line, label)
 
-    def _request(self, subject: Subject, question: Question, document: list[Json], prompt: str) -> Request:
+    def _request(
+        self, subject: Subject, question: Question, document: list[Json], prompt: str, spans: list[Json]
+    ) -> Request:
         custom_id, label = self._names(subject, question)
-        body = self._asking.body(document, prompt, question.schema)
+        body = self._asking.body(document, prompt, question.schema, spans)
         return Request(custom_id, ENDPOINTS[0], body, subject.line, label)
 
     def _names(self, subject: Subject, question: Question) -> tuple[str, Json]:

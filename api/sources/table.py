@@ -5,10 +5,12 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 
 from haloq.api.sources.layout import Layout
-from haloq.api.sources.questions import Asking, Question
+from haloq.api.sources.questions import Asking, Question, text_part
 from haloq.api.sources.subjects import QuestionSource, Subject
 from haloq.api.sources.table_file import Record, TableFile, column_key
 from haloq.api.wire.answer_fields import distinct
@@ -16,7 +18,7 @@ from haloq.api.wire.errors import HaloqError, RequestError
 from haloq.api.wire.source import Request
 
 # {column}, or {{text}} for the braces themselves. JSON in a prompt has quotes, and is left alone.
-_PLACEHOLDER = re.compile(r'\{\{([^{}"\n]+)\}\}|\{([^{}"\n]*[^{}"\s][^{}"\n]*)\}')
+_PLACEHOLDER = re.compile(r'\{\{([^{}"\n]++)\}\}|\{(?!\s*+\})([^{}"\n]++)\}')
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class TableSource(QuestionSource[Row]):
         encoding: str | None = None,
     ) -> None:
         super().__init__(questions, asking, limit)
-        wanted = [name for question in questions for name in _placeholders(question.prompt)]
+        wanted = [name for question in questions for name in placeholders(question.prompt)]
         self._file = TableFile(path, wanted, encoding)
         self._columns = distinct(self._file.columns)
         self._places = {name: _place(name, self._file.columns, path) for name in wanted}
@@ -49,9 +51,7 @@ class TableSource(QuestionSource[Row]):
             yield Row(f"row-{number}", key, label, record.line, len(text) * len(self.questions), record)
 
     def layout(self) -> Layout:
-        return Layout.of(
-            "row", self._columns, {question.name: question.schema for question in self.questions}
-        )
+        return self._layout("row", self._columns)
 
     def _requests(self, subject: Row) -> list[Request]:
         if problem := self._problem(subject.record):
@@ -78,17 +78,38 @@ class TableSource(QuestionSource[Row]):
 
     def _ask(self, row: Row, question: Question) -> Request:
         cells = list(row.label["columns"].values())
-        prompt = _PLACEHOLDER.sub(
-            lambda match: f"{{{match[1]}}}" if match[1] else cells[self._places[match[2]]], question.prompt
-        )
-        document = []
-        if not _placeholders(question.prompt):
-            document = ["\n".join(f"{name}: {cell}" for name, cell in row.label["columns"].items())]
-        return self._request(row, question, self._asking.document_parts(document), prompt)
+        pieces: list[str | int] = []  # our text, and the places of cells
+        if has_columns := bool(placeholders(question.prompt)):
+            for piece in _template(question.prompt):
+                pieces.append(self._places[piece[0]] if isinstance(piece, tuple) else piece)
+        else:
+            for place, name in enumerate(self._columns):
+                pieces += ["\n" * bool(place) + f"{name}: ", place]
+        texts = [cells[piece] if isinstance(piece, int) else piece for piece in pieces]
+        spans = [
+            {"start": end - len(text), "end": end, "column": self._columns[piece]}
+            for piece, text, end in zip(pieces, texts, accumulate(map(len, texts)), strict=True)
+            if isinstance(piece, int) and text and self._asking.evidence
+        ]
+        if has_columns:
+            return self._request(row, question, [], "".join(texts), spans)
+        prompt = "".join(map(str, _template(question.prompt)))
+        return self._request(row, question, [text_part("".join(texts))], prompt, spans)
 
 
-def _placeholders(prompt: str) -> list[str]:
-    return [match[2] for match in _PLACEHOLDER.finditer(prompt) if match[2]]
+@lru_cache(maxsize=256)
+def _template(prompt: str) -> list[str | tuple[str]]:
+    """Its text, and the names of its columns."""
+    pieces: list[str | tuple[str]] = []
+    start = 0
+    for match in _PLACEHOLDER.finditer(prompt):
+        pieces += [prompt[start : match.start()], f"{{{match[1]}}}" if match[1] else (match[2],)]
+        start = match.end()
+    return [*pieces, prompt[start:]]
+
+
+def placeholders(prompt: str) -> list[str]:
+    return [piece[0] for piece in _template(prompt) if isinstance(piece, tuple)]
 
 
 def _place(name: str, columns: list[str], path: Path) -> int:

@@ -9,6 +9,7 @@ from haloq.api.wire.dialects import in_own_words
 from haloq.api.wire.endpoints import CHAT_URL as CHAT_URL
 from haloq.api.wire.endpoints import COMPLETIONS_URL as COMPLETIONS_URL
 from haloq.api.wire.endpoints import endpoint_at
+from haloq.api.wire.evidence import Evidence
 from haloq.api.wire.fields import Fields, check_json, first_problem, invalid, printable, unsupported
 from haloq.api.wire.messages import Function, Message, Tool, ToolChoice
 
@@ -105,6 +106,7 @@ class Body(Fields):
     response_format: ResponseFormat | None = None
     ignore_eos: bool = False
     stream: bool = False
+    stop_repeats: bool = False
     # These are vLLM's.
     structured_outputs: Pattern | None = None
     min_tokens: Annotated[int, Field(ge=0), _Whole] = 0
@@ -169,6 +171,12 @@ class ChatBody(Body):
     verbosity: Literal["low", "medium", "high"] = "medium"
     schema_position: Literal["first", "last"] = "first"
     split_document: bool = False
+    evidence: Evidence | None = None
+
+    @field_validator("evidence", mode="before")
+    @classmethod
+    def _as_fields(cls, evidence: Any) -> Any:
+        return {} if evidence is True else None if evidence is False else evidence
 
     @field_validator("tool_choice", mode="before")
     @classmethod
@@ -183,6 +191,8 @@ class ChatBody(Body):
             raise invalid("think_level", "cannot go with reasoning_effort; give only one")
         if self.schema_position == "last" and all(message.role != "user" for message in self.messages):
             raise invalid("schema_position", "last needs a user message, at whose end the schema goes")
+        if self.evidence and (self.n > 1 or self.active_tools):
+            raise invalid("evidence", "is for one answer, so it cannot go with n or tools")
         self._check_tools()
         self._check_tool_results()
         for index, message in enumerate(self.messages, 1):

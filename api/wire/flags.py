@@ -6,12 +6,14 @@ EMPTY = "empty"
 MAX_LENGTH = "max_length"
 REPETITION = "repetition"
 UNSUPPORTED_NUMBER = "unsupported_number"
+WARNING = "warning"
 
 MEANINGS = {
     EMPTY: "the answer is empty",
     MAX_LENGTH: "cut short by the schema's maxLength",
     REPETITION: "stopped, because it repeated itself",
     UNSUPPORTED_NUMBER: "it states a number that its quote does not bear out",
+    WARNING: "the request may not have run as it was meant: see its warnings",
 }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from haloq.api.wire.errors import RequestError
-from haloq.api.wire.flags import EMPTY, REPETITION, Flag
+from haloq.api.wire.flags import EMPTY, REPETITION, WARNING, Flag
 from haloq.api.wire.responses_output import as_completion
 from haloq.api.wire.source import BadLine, Request
 
@@ -74,7 +74,7 @@ class Result:
         calls = self._choices[0].get("message", {}).get("tool_calls")
         if not (calls or self.cut_off) and (self.text or "").strip() in ("", '""'):
             flags.append(Flag(EMPTY))
-        return list(dict.fromkeys(flags))
+        return list(dict.fromkeys(flags)) + [Flag(WARNING)] * bool(self.body.get("warnings"))
 
     @property
     def error_message(self) -> str | None:

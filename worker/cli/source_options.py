@@ -50,6 +50,12 @@ class SourceOptions:
     reasoning_effort: Annotated[str | None, _option("none (the default), low, high or max.", "LEVEL")] = None
     for_model: Annotated[str | None, _option("Only for workers with this model name.", "NAME")] = None
     encoding: Annotated[str | None, _option("Of text that is not Unicode, such as cp1250.", "NAME")] = None
+    evidence: Annotated[
+        bool, typer.Option("--evidence", help="Give each answer a quote, a page and a confidence.")
+    ] = False
+    stop_repeats: Annotated[
+        bool, typer.Option("--stop-repeats", help="Stop and flag an answer that repeats itself.")
+    ] = False
     limit: Annotated[int | None, _option("Only the first N files, rows or lines.", "N", min=1)] = None
 
     @property
@@ -68,7 +74,14 @@ class SourceOptions:
             questions += read_questions(self.questions)
         detail = self.detail.value if self.detail else None
         asking = Asking(
-            self.system, self.max_tokens, self.temperature, self.reasoning_effort, detail, self.for_model
+            self.system,
+            self.max_tokens,
+            self.temperature,
+            self.reasoning_effort,
+            detail,
+            self.for_model,
+            self.evidence,
+            self.stop_repeats,
         )
         return Recipe(self.places, questions, asking, self.limit, self.encoding)
 

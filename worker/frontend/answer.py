@@ -1,11 +1,15 @@
 """One answer as it grows: the engine's `Choice`."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from haloq.api.wire.fields import invalid
+from haloq.api.wire.flags import MAX_LENGTH, REPETITION
 from haloq.worker.engine.logprobs import Logprobs
 from haloq.worker.engine.sampling import Drawn, Sampling
+from haloq.worker.frontend.evidence.odds import ALTERNATIVES, Odds, limits_length
+from haloq.worker.frontend.evidence.repetition import is_repeating
 from haloq.worker.frontend.formats import Reply
 from haloq.worker.frontend.grammar import Grammars, Guide
 from haloq.worker.frontend.parser import Phase
@@ -28,11 +32,19 @@ class AnswerRules:
     # What may be written where no grammar holds: before `min_tokens`, and then.
     early_mask: bytes | None = None
     mask: bytes | None = None
+    schema: dict[str, Any] | None = None
+    with_confidence: bool = False
+    stop_repeats: bool = False
+
+    @cached_property
+    def keeps_odds(self) -> bool:
+        return self.with_confidence or limits_length(self.schema)
 
 
 class Answer:
     def __init__(self, rules: AnswerRules, sampling: Sampling) -> None:
-        self.sampling = replace(sampling, vocabulary=rules.tokenizer.size, top_logprobs=rules.top_logprobs)
+        top_logprobs = max(rules.top_logprobs or 0, ALTERNATIVES) if rules.keeps_odds else rules.top_logprobs
+        self.sampling = replace(sampling, vocabulary=rules.tokenizer.size, top_logprobs=top_logprobs)
         self.tokens: list[int] = []
         self.logprobs = Logprobs()
         self.reasoning_tokens = 0
@@ -41,6 +53,8 @@ class Answer:
         self.parser = rules.reply.new_parser()
         self._rules = rules
         self._guide: Guide | None = None
+        self._odds = Logprobs()
+        self._repeats = False
 
     @property
     def finished(self) -> bool:
@@ -62,16 +76,32 @@ class Answer:
 
     def accept(self, drawn: Drawn) -> None:
         if self._rules.top_logprobs is not None:
-            self.logprobs.append(drawn.logprob, drawn.top)
+            self.logprobs.append(drawn.logprob, drawn.top[: self._rules.top_logprobs])
+        if self._rules.keeps_odds:
+            self._odds.append(drawn.masked_logprob, drawn.top[:ALTERNATIVES])
         self._append(drawn.token)
 
     def record(self) -> Any:
-        return {"tokens": list(self.tokens), "logprobs": self.logprobs.record()}
+        return {"tokens": list(self.tokens), "logprobs": self.logprobs.record(), "odds": self._odds.record()}
 
     def replay(self, record: Any) -> None:
         for token in record["tokens"]:
             self._append(token)
         self.logprobs.replay(record["logprobs"])
+        self._odds.replay(record.get("odds", ()))
+
+    def flags(self) -> list[dict[str, Any]]:
+        """Of a finished answer."""
+        cut = dict.fromkeys(self._read_odds().cut_fields() if limits_length(self._rules.schema) else ())
+        flags: list[dict[str, Any]] = [{"code": MAX_LENGTH, "field": field} for field in cut]
+        return flags + [{"code": REPETITION, "field": None}] * self._repeats
+
+    def confidences(self) -> dict[str, float | None]:
+        """By field, if they were asked for."""
+        return self._read_odds().confidences() if self._rules.with_confidence else {}
+
+    def _read_odds(self) -> Odds:
+        return Odds(self._rules.tokenizer, self.tokens, self._odds, self.reasoning_tokens, self._rules.schema)
 
     @property
     def _reasons(self) -> bool:
@@ -96,11 +126,15 @@ class Answer:
             ended = self.parser.stopped or token in rules.stop_tokens
         else:
             ended = self._read(token) or token in rules.stop_tokens
-        if (ended or len(self.tokens) >= rules.max_tokens) and self._guide is None:
+        self._repeats = (
+            rules.stop_repeats and not ended and self.parser.heeds_stop and is_repeating(self.tokens)
+        )
+        is_cut = self._repeats or len(self.tokens) >= rules.max_tokens
+        if (ended or is_cut) and self._guide is None:
             self.parser.close()
         if ended or self.parser.stopped:
             self.finish_reason = "tool_calls" if self.parser.result().calls else "stop"
-        elif len(self.tokens) >= rules.max_tokens:
+        elif is_cut:
             self.finish_reason = "length"
         if self.finished:
             self._guide = None

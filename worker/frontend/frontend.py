@@ -83,17 +83,21 @@ class Frontend:
     def has_vision(self) -> bool:
         return self._images is not None
 
-    def prepare(self, request_id: str, url: str, body: Any, *, seed: int, submitted_at: float) -> Prepared:
-        """`seed` is used when the body has none. Raises `RequestError`."""
+    def prepare(
+        self, request_id: str, url: str, body: Any, *, seed: int, submitted_at: float, grammar: str = ""
+    ) -> Prepared:
+        """`seed` is used when the body has none, and `grammar` holds the answer. Raises `RequestError`."""
         request, endpoint = parse_body(url, body), endpoint_at(url)
         with endpoint.naming_fields():
             prompt, images = self.prompt_and_images(request, submitted_at)
             rules = self._answer_rules(request, len(prompt))
             sampling = self._sampling(request, seed)
+        if grammar:
+            rules = replace(rules, reply=replace(rules.reply, grammars={Phase.CONTENT: grammar}))
         answers = [Answer(rules, replace(sampling, choice=choice)) for choice in range(request.n)]
 
         settings = json.dumps([url, request.model_dump(exclude={"model"}), sampling.seed, rules.max_tokens])
-        identity = hashlib.sha256(settings.encode() + prompt.tobytes()).hexdigest()
+        identity = hashlib.sha256((settings + grammar).encode() + prompt.tobytes()).hexdigest()
         job = Job(request_id, prompt, rules.max_tokens, answers, identity, images=images)
         return Prepared(
             replace(job, prompt_top_logprobs=_prompt_top_logprobs(request, len(prompt))),
@@ -218,6 +222,9 @@ class Frontend:
             frozenset(request.stop_token_ids),
             request.min_tokens,
             *masks(request, self.tokenizer),
+            schema=request.answer_schema,
+            with_confidence=isinstance(request, ChatBody) and request.evidence is not None,
+            stop_repeats=request.stop_repeats,
         )
 
     def _max_tokens(

@@ -85,6 +85,10 @@ class Prepared:
                 holder["prompt_token_ids"] = self.job.prompt.tolist()
             for each, answer in zip(body["choices"], self.answers, strict=True):
                 each["token_ids"] = [] if self.only_echo else list(answer.tokens)
+        if flags := [flag for answer in self.answers for flag in answer.flags()]:
+            body["flags"] = flags
+        if confidences := self.answers[0].confidences():
+            body["evidence"] = {name: {"confidence": p and round(p, 4)} for name, p in confidences.items()}
         if self.warnings:
             body["warnings"] = list(self.warnings)
         return self.wording(body)

@@ -24,7 +24,7 @@ from haloq.worker.engine.job import Outcome
 from haloq.worker.engine.loading import open_engine
 from haloq.worker.errors import AdmissionError, BackendError
 from haloq.worker.frontend.documents.long_documents import LongDocuments
-from haloq.worker.frontend.documents.question import TooLong, prepare_request
+from haloq.worker.frontend.documents.question import prepare_request
 from haloq.worker.frontend.frontend import ContextError, Frontend
 from haloq.worker.frontend.responses import Prepared
 from haloq.worker.service import messages
@@ -102,7 +102,7 @@ class _Child:
         request, seed = assignment.packed.unpack()
         try:
             prepared = prepare_request(frontend, request, seed, assignment.submitted_at)
-            if isinstance(prepared, TooLong):
+            if not isinstance(prepared, Prepared):
                 on_end = partial(self._answer_with, assignment.ticket, request)
                 self._documents.add(assignment.ticket, prepared, assignment.part_answers, on_end)
                 return

@@ -13,10 +13,10 @@ from haloq.api.wire.source import Request
 from haloq.worker.engine.job import Job
 from haloq.worker.engine.seats import LEAST_SHARED_TOKENS
 from haloq.worker.engine.sequence import Tokens, common_length
-from haloq.worker.frontend.documents.question import TooLong, prepare_request
-from haloq.worker.frontend.documents.rounds import Rounds
-from haloq.worker.frontend.documents.splitting import split_document
+from haloq.worker.frontend.documents.inquiry import Inquiry
+from haloq.worker.frontend.documents.question import prepare_request
 from haloq.worker.frontend.frontend import Frontend
+from haloq.worker.frontend.responses import Prepared
 
 _REMEMBERED_BLOCKS = 2**19
 
@@ -56,9 +56,9 @@ class Preview:
     _now: float = field(default_factory=time.time)
     _sound_images: Container[bytes] = ()
 
-    def add(self, request: Request) -> list[Job]:
-        """Its job, or one for each part of a long document. Raises `RequestError`."""
-        jobs, warnings = self._jobs(request)
+    def add(self, request: Request) -> tuple[list[Job], int]:
+        """The jobs of its first round, and how many parts its document has. Raises `RequestError`."""
+        jobs, parts, warnings = self._jobs(request)
         self.warnings.update(warnings)
         # An image can be broken past its header. The questions about it follow one another.
         images = {image.digest: image for job in jobs for image in job.images}
@@ -72,17 +72,16 @@ class Preview:
             self.sharing.add(job.prompt)
         for job in self._with_schema_last(request, jobs):
             self.sharing_with_schemas_last.add(job.prompt)
-        self.split_requests += len(jobs) > 1
-        return jobs
+        self.split_requests += parts > 1
+        return jobs, parts
 
-    def _jobs(self, request: Request) -> tuple[list[Job], Sequence[str]]:
+    def _jobs(self, request: Request) -> tuple[list[Job], int, Sequence[str]]:
         prepared = prepare_request(self.frontend, request, request.seed, self._now)
-        if not isinstance(prepared, TooLong):
-            return [prepared.job], prepared.warnings
-        rounds = Rounds(prepared)
-        document = prepared.question.document
-        rounds.begin(list(split_document(document, rounds.budget_tokens, self.frontend, lambda: None)))
-        return [rounds.prepare(index).job for index in range(len(rounds))], ()
+        if isinstance(prepared, Prepared):
+            return [prepared.job], 1, prepared.warnings
+        inquiry = Inquiry(prepared)
+        inquiry.begin(parts := inquiry.split(lambda: None))
+        return [step.prepare().job for step in inquiry.steps], len(parts), ()
 
     def _with_schema_last(self, request: Request, jobs: list[Job]) -> list[Job]:
         body = request.body

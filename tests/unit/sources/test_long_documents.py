@@ -63,19 +63,17 @@ def test_all_questions_mark_the_same_end_of_their_document(frontend):
 
 def test_rounds_go_on_until_one_answer_is_left_and_each_fits(frontend):
     rounds, parts = begun(prepared(frontend, long_text(300), schema={"type": "integer"}, max_tokens=100))
-    sizes, jobs = [], 0
+    sizes = []
     while not rounds.is_last:
         sizes.append(len(rounds))
         prompts = [frontend.tokenizer.decode(rounds.prepare(at).job.prompt) for at in range(len(rounds))]
         if rounds.round:
             assert all(f"<{at}>" in "".join(prompts) for at in range(sizes[-2]))
         for at in reversed(range(len(rounds))):
-            rounds.accept(at, PartAnswer(f"<{at}>" + "z" * 95, at == 0, {"prompt_tokens": 2}))
-            jobs += 1
+            rounds.accept(at, PartAnswer(f"<{at}>" + "z" * 95, at == 0))
     assert len(sizes) >= 2 and sizes == sorted(sizes, reverse=True)
     assert rounds.prepare(0).job.max_tokens == 100
-    assert rounds.whole_response({"usage": {"prompt_tokens": 1}}) == {
-        "usage": {"prompt_tokens": 2 * jobs + 1},
+    assert rounds.whole_response({}) == {
         "split": {"parts": len(parts), "rounds": len(sizes), "cut_off": len(sizes)},
     }
 
@@ -107,4 +105,4 @@ def test_what_splitting_cannot_help_fails_with_the_numbers(frontend):
     rounds, _ = begun(prepared(frontend, long_text(30)))
     with pytest.raises(RequestError, match="no two answers"):
         for at in range(len(rounds)):
-            rounds.accept(at, PartAnswer("語" * 200, False, {}))
+            rounds.accept(at, PartAnswer("語" * 200, False))

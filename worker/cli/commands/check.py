@@ -64,14 +64,14 @@ def _checked(preview: "Preview", item: "Request | BadLine") -> dict[str, Any]:
     try:
         if isinstance(item, BadLine):
             raise item.error
-        jobs = preview.add(item)
+        jobs, parts = preview.add(item)
     except RequestError as error:
         message = Result.of(item, failure=Failure.refusal(error)).error_message
         refusal = {"code": error.code, "message": message, "param": error.param}
         return {"error": refusal, "prompt_tokens": None, "token_ids": None}
     counted = {"error": None, "prompt_tokens": sum(len(job.prompt) for job in jobs)}
-    if len(jobs) > 1:
-        return counted | {"token_ids": None, "parts": len(jobs)}
+    if parts > 1:
+        return counted | {"token_ids": None, "parts": parts}
     return counted | {"token_ids": preview.frontend.token_ids(jobs[0].prompt)}
 
 

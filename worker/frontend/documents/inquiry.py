@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Generator
 from functools import partial
+from typing import Any
 
 from haloq.api.sources.questions import Json
 from haloq.worker.frontend.documents.question import Fitting, TooLong
 from haloq.worker.frontend.documents.quoting import Quoting, Step
-from haloq.worker.frontend.documents.rounds import PartAnswer, Rounds, add_usage
+from haloq.worker.frontend.documents.rounds import PartAnswer, Rounds
 from haloq.worker.frontend.documents.splitting import split_document
 
 
@@ -35,7 +36,7 @@ class Inquiry:
     def accept(self, responses: list[Json]) -> None:
         """Those to all the steps of this round."""
         for response in responses:
-            self._usage = add_usage(response["usage"], self._usage)
+            self._usage = _sum(response["usage"], self._usage)
         self.round += 1
         try:
             self.steps = self._plan.send(responses)
@@ -69,3 +70,9 @@ class Inquiry:
 
 def _steps(rounds: Rounds) -> list[Step]:
     return [Step(index, partial(rounds.prepare, index)) for index in range(len(rounds))]
+
+
+def _sum(usage: Any, more: Any) -> Any:
+    if isinstance(usage, dict):
+        return {name: _sum(value, (more or {}).get(name)) for name, value in usage.items()}
+    return usage + (more or 0)

@@ -1,13 +1,17 @@
-"""A request with `split_document`: its last message is a document, and then a question as the last part."""
+"""A request with `split_document` or `evidence`: its last message is a document, and then a question."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from haloq.api.sources.questions import Json, text_part
+from haloq.api.wire.answer_fields import FieldPath, field_paths, schemas_at
 from haloq.api.wire.bodies import ChatBody, parse_body
 from haloq.api.wire.errors import RequestError
+from haloq.api.wire.fields import invalid
 from haloq.api.wire.source import Request
 from haloq.worker.engine.sequence import Tokens, common_length
+from haloq.worker.frontend.evidence.picking import PICK_TOKENS, wording
 from haloq.worker.frontend.frontend import (
     DEFAULT_ANSWER_TOKENS,
     DEFAULT_THINKING_TOKENS,
@@ -15,6 +19,9 @@ from haloq.worker.frontend.frontend import (
     Frontend,
 )
 from haloq.worker.frontend.responses import Prepared
+
+# A pick keeps these, since they shape the start of the prompt. Its reply is begun, so it does not reason.
+_SHAPING_FIELDS = ("model", "messages", "reasoning_effort", "thinking", "think_level")
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,27 @@ class DocumentQuestion:
 
     @property
     def document(self) -> list[Json]:
-        return list(self.request.body["messages"][-1]["content"][:-1])
+        content = self.request.body["messages"][-1]["content"]
+        return [] if isinstance(content, str) else list(content[:-1])
 
     @property
     def text(self) -> str:
-        return str(self.request.body["messages"][-1]["content"][-1]["text"])
+        content = self.request.body["messages"][-1]["content"]
+        return content if isinstance(content, str) else str(content[-1]["text"])
+
+    @property
+    def wants_evidence(self) -> bool:
+        return self.request.body.get("evidence") not in (None, False)
+
+    @cached_property
+    def schema(self) -> Json | None:
+        return self.parsed().answer_schema
+
+    def description(self, path: FieldPath) -> str:
+        """What the schema says of a field."""
+        return next(
+            (str(each["description"]) for each in schemas_at(self.schema, path) if "description" in each), ""
+        )
 
     def parsed(self) -> ChatBody:
         """All but the document."""
@@ -51,19 +74,57 @@ class DocumentQuestion:
         return self.request.body | changes | {"messages": messages}
 
     def prompt_without_document(self, text: str, **changes: Any) -> Tokens:
-        body = parse_body(self.request.url, self.body([text_part("x")], text, **changes))
-        return self.frontend.prompt(body, self.submitted_at)
+        return self._prompt(self.body([text_part("x")], text, **changes))
 
-    def prepare_body(self, body: Json) -> Prepared:
+    def prepare_body(self, body: Json, grammar: str = "") -> Prepared:
         name, url = self.request.digest[:24], self.request.url
-        return self.frontend.prepare(name, url, body, seed=self.seed, submitted_at=self.submitted_at)
+        return self.frontend.prepare(
+            name, url, body, seed=self.seed, submitted_at=self.submitted_at, grammar=grammar
+        )
 
     def prepare(self, document: list[Json], text: str, **changes: Any) -> Prepared:
         """The job marks the document's end, where the other questions will start from."""
         prepared = self.prepare_body(self.body(document, text, **changes))
+        if not document:
+            return prepared
         opening = common_length(*(self.prompt_without_document(letter, **changes) for letter in "ab"))
         end = len(prepared.job.prompt) - (len(self.prompt_without_document(text, **changes)) - opening)
         return replace(prepared, job=replace(prepared.job, reuse_points=(end,)))
+
+    def prepare_pick(self, document: list[Json], path: FieldPath, grammar: str, value: str = "") -> Prepared:
+        """The job in which the model picks the passage for a field, or for the value that it was given."""
+        return self.prepare_body(self._pick_body(document, path, value), grammar)
+
+    def pick_tokens(self) -> int:
+        """What the longest pick needs beside its document. The few tokens more allow for the joint."""
+        if not self.wants_evidence:
+            return 0
+        paths = sorted(
+            field_paths(self.schema), key=lambda path: len(f"{path}{self.description(path)}".encode())
+        )
+        return (
+            PICK_TOKENS
+            + 8
+            + max(len(self._prompt(self._pick_body([text_part("x")], path))) for path in paths[-8:])
+        )
+
+    def _pick_body(self, document: list[Json], path: FieldPath, value: str = "") -> Json:
+        text, opening = wording(self.text, path, self.description(path), value)
+        body = self.body(document, text)
+        body["messages"].append({"role": "assistant", "content": opening, "prefix": True})
+        kept = {name: body[name] for name in _SHAPING_FIELDS if name in body}
+        return kept | {"temperature": 0, "max_tokens": PICK_TOKENS, "logprobs": True}
+
+    def _prompt(self, body: Json) -> Tokens:
+        return self.frontend.prompt(parse_body(self.request.url, body), self.submitted_at)
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """Its answer is one job, and its quotes are others."""
+
+    question: DocumentQuestion
+    prepared: Prepared
 
 
 @dataclass(frozen=True)
@@ -74,32 +135,44 @@ class TooLong:
 
 def prepare_request(
     frontend: Frontend, request: Request, seed: int, submitted_at: float
-) -> Prepared | TooLong:
+) -> Prepared | Fitting | TooLong:
     """Takes any request. Raises `RequestError`."""
     question = DocumentQuestion(frontend, request, seed, submitted_at)
-    if not request.body.get("split_document"):
+    may_split = bool(request.body.get("split_document"))
+    if not (may_split or question.wants_evidence):
         return question.prepare_body(request.body)
     _check(frontend, request)
     try:
         prepared = question.prepare(question.document, question.text)
+        _require_room(question, len(prepared.job.prompt), question.answer_tokens() if may_split else 1)
     except ContextError as error:
+        if not may_split:
+            raise
         return TooLong(question, error)
-    prompt_tokens, answer_tokens = len(prepared.job.prompt), question.answer_tokens()
-    if prompt_tokens + answer_tokens <= frontend.context:
-        return prepared
-    message = f"The prompt has {prompt_tokens} tokens, which leaves no room for an answer. Raise --context."
-    return TooLong(question, ContextError(message, "messages", prompt_tokens + answer_tokens))
+    return Fitting(question, prepared) if question.wants_evidence else prepared
+
+
+def _require_room(question: DocumentQuestion, prompt_tokens: int, answer_tokens: int) -> None:
+    needed, purpose = prompt_tokens + answer_tokens, "an answer"
+    if question.wants_evidence:
+        document_tokens = prompt_tokens - len(question.prompt_without_document(question.text))
+        needed, purpose = max((needed, purpose), (document_tokens + question.pick_tokens(), "a quote"))
+    if needed > question.frontend.context:
+        message = (
+            f"The prompt has {prompt_tokens} tokens, which leaves no room for {purpose}. Raise --context."
+        )
+        raise ContextError(message, "messages", needed)
 
 
 def _check(frontend: Frontend, request: Request) -> None:
     body = parse_body(request.url, request.body)
     assert isinstance(body, ChatBody)
-    last = body.messages[-1]
-    if last.role != "user" or len(last.content) < 2 or not last.content[-1].text:
-        raise RequestError(
-            "split_document: the last message must be a user's, with a document and then a question",
-            param="split_document",
-        )
+    last, field = body.messages[-1], "split_document" if body.split_document else "evidence"
+    if last.role != "user" or len(last.content) < 1 + body.split_document or not last.content[-1].text:
+        raise invalid(field, "the last message must be a user's, with a document and then a question")
+    spans = body.evidence and body.evidence.spans
+    if spans and spans[-1].end > sum(len(part.text or "") for part in last.content):
+        raise invalid("evidence", "a span reaches past the text of the last message")
     if (pages := (request.label or {}).get("scanned_pages")) and not frontend.has_vision:
         others = f", like {len(pages) - 1} more" if len(pages) > 1 else ""
         raise RequestError(

@@ -1,8 +1,8 @@
 """Gives each field of an answer its quote.
 
-The model picks a passage for each field beside the answer itself, so that all of them start from one prefill of
-the document, or of each part. Once the value is known, the passages that hold it come first. If several are
-left, the model picks again, and then reads only those.
+The model picks a passage for each field beside the answer itself, so that all start from one prefill of the
+document, or of each part. Once the value is known, the passages that hold it come first. If several are left,
+the model picks again, and then reads only those.
 """
 
 import re
@@ -12,7 +12,7 @@ from functools import partial
 from itertools import accumulate
 
 from haloq.api.sources.questions import Json, text_part
-from haloq.api.wire.answer_fields import FieldPath, field_names, field_paths
+from haloq.api.wire.answer_fields import FieldPath, field_names, field_paths, schemas_at
 from haloq.api.wire.evidence import Span
 from haloq.api.wire.flags import UNSUPPORTED_NUMBER
 from haloq.worker.frontend.documents.question import DocumentQuestion
@@ -27,9 +27,23 @@ FROM_IMAGE = "read from an image, so there is no quote"
 PERHAPS_FROM_IMAGE = "not found in the text, so perhaps read from an image: there is no quote"
 _SURE = 0.5
 _MOST_FINALISTS = 12
-_STEM = re.compile(r"(?<![^\W\d_])[^\W\d_]{4,5}|[\u3040-\u9fff]{2}")
+_ENOUGH_WORDS = 3
+_STEM = re.compile(r"[\u3040-\u9fff]{2}|(?<![^\W\d_])[^\W\d_]{4,5}")
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
-_SMALL_WORDS = {"about", "answe", "does", "from", "give", "have", "that", "there", "this", "what", "when", "with"}
+_SMALL_WORDS = {
+    "about",
+    "answe",
+    "does",
+    "from",
+    "give",
+    "have",
+    "that",
+    "there",
+    "this",
+    "what",
+    "when",
+    "with",
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +65,14 @@ class Quoting:
         if not question.document:  # a row's cells stand within the question
             lengths = [len(text)]
         given = body.evidence.spans if body.evidence else None
-        self._passages = Passages(text, _whole_parts(question) if given is None else given)
+        spans = _whole_parts(question) if given is None else given
+        self._passages = Passages(text, spans)
+        self._asked = question.text
+        if not question.document:
+            gaps = zip(
+                [0, *(span.end for span in spans)], [*(span.start for span in spans), None], strict=True
+            )
+            self._asked = " ".join(text[start:end] for start, end in gaps)
         ends = list(accumulate(lengths))
         self._candidates = list(map(self._passages.within, [0, *ends], ends))
         self._has_images = any(piece["type"] != "text" for piece in question.document)
@@ -98,29 +119,31 @@ class Quoting:
         return [Value.of([s for s in found if list(s.path[: len(path)]) == path]) for path in self._paths]
 
     def _finalists(self, path: FieldPath, value: Value, picks: list[Pick]) -> list[Passage]:
-        """The best first."""
-        if value.says_nothing:
+        picked = [pick.passage for pick in sorted(picks, key=lambda pick: -pick.probability) if pick.passage]
+        if value.says_nothing or (not picked and all(pick.probability > _SURE for pick in picks)):
             return []
-        asked = _stems(" ".join(path)), _stems(self._question.about(path))
-        picked = [pick.passage for pick in picks if pick.passage]
+        named, question = _stems(" ".join(path)), _stems(f"{self._question.description(path)} {self._asked}")
 
-        def fit(passage: Passage) -> list[int]:
-            stems = _stems(self._passages.text_of(passage))
-            return [len(stems & each) for each in asked]
+        def shared(passage: Passage, stems: set[str]) -> int:
+            return len(stems & _stems(self._passages.text_of(passage)))
+
+        def fit(passage: Passage) -> tuple[int, int, bool]:
+            return shared(passage, named), shared(passage, question), passage in picked
 
         if bearing := self._passages.bearing(value.claims()):
-            agreed = [one for one in bearing if any(one.start <= two.start < one.end for two in picked)]
-            return sorted(agreed or bearing, key=fit, reverse=True)
-        if self._has_images and not value.is_verdict:
+            return _best(bearing, fit, [pick.passage for pick in picks if pick.probability > _SURE])
+        if not picked or (self._has_images and not value.is_verdict):
             return []
         # Held to the source's passages, a model picks one even if none is to the point.
-        related = _stems(str(value)).union(*asked)
-        return [
-            pick.passage
-            for pick in sorted(picks, key=lambda pick: -pick.probability)
-            if pick.passage
-            and (pick.probability > _SURE or related & _stems(self._passages.text_of(pick.passage)))
-        ]
+        if sure := [pick.passage for pick in picks if pick.passage and pick.probability > _SURE]:
+            return sure
+        said = set() if value.is_verdict else _stems(str(value)) - question
+        for stems in (said, named or question):
+            least = min(len(stems) // 2 + 1, _ENOUGH_WORDS)
+            if alike := [passage for passage in self._passages if shared(passage, stems) >= least]:
+                return _best(alike, lambda passage: (shared(passage, stems), *fit(passage)))  # noqa: B023
+        is_label = any("enum" in each for each in schemas_at(self._schema, path))  # of the text as a whole
+        return [passage for passage in picked if is_label or shared(passage, said | (named or question))]
 
     def _run_off(self, path: FieldPath, value: Value, passages: list[Passage]) -> tuple[Step, Picker] | None:
         """Among as many as fit the context."""
@@ -146,8 +169,21 @@ class Quoting:
         return {}
 
 
+def _best(
+    passages: list[Passage], fit: Callable[[Passage], tuple[int, ...]], sure: Sequence[Passage | None] = ()
+) -> list[Passage]:
+    """Those that the model was sure of, or else those whose words fit best."""
+    if agreed := [one for one in passages if any(two and one.start <= two.start < one.end for two in sure)]:
+        return agreed
+    fits = list(map(fit, passages))
+    best = max(fits)
+    return [passage for passage, each in zip(passages, fits, strict=True) if each == best]
+
+
 def _whole_parts(question: DocumentQuestion) -> list[Span]:
-    ends = list(accumulate(len(part.get("text") or "") for part in question.document or [text_part(question.text)]))
+    ends = list(
+        accumulate(len(part.get("text") or "") for part in question.document or [text_part(question.text)])
+    )
     return [Span(start=start, end=end) for start, end in zip([0, *ends], ends, strict=False)]
 
 

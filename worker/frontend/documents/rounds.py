@@ -1,8 +1,7 @@
 """One question about a document that is too long: its parts are answered, and the answers combined."""
 
 import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from haloq.api.sources.questions import Json, text_part
 from haloq.api.wire.errors import RequestError
@@ -17,22 +16,29 @@ _WANTED_FIELDS = "Give the facts that will fill this schema: "
 _QUESTION_TOKENS = 2048
 _LEAST_PART_TOKENS = 32
 # Only the last round answers in the form that was asked for. A schema would force a part to invent facts.
-_PLAIN = dict.fromkeys(["response_format", "n", "logprobs", "top_logprobs", "tools", "tool_choice"])
+_PLAIN = dict.fromkeys(
+    [
+        "response_format",
+        "structured_outputs",
+        "n",
+        "logprobs",
+        "top_logprobs",
+        "tools",
+        "tool_choice",
+        "evidence",
+    ]
+)
 
 
 @dataclass(frozen=True)
 class PartAnswer:
     text: str
     cut_off: bool
-    usage: Json
 
     @classmethod
     def of(cls, response: Json) -> "PartAnswer":
         choice = response["choices"][0]
-        return cls(choice["message"]["content"] or "", choice["finish_reason"] == "length", response["usage"])
-
-    def stored(self) -> str:
-        return json.dumps(asdict(self))
+        return cls(choice["message"]["content"] or "", choice["finish_reason"] == "length")
 
 
 class Rounds:
@@ -45,12 +51,13 @@ class Rounds:
         self._for_part = f"{_ABOUT_A_PART}\n\n{question.text}{fields}"
         self._for_answers = f"{_ABOUT_ANSWERS}\n\n{question.text}{fields}"
         self._for_last = f"{_ABOUT_ANSWERS}\n\n{question.text}"
+        context, self._answer_tokens = question.frontend.context, question.answer_tokens()
         overhead = JOINT_TOKENS + max(
             len(question.prompt_without_document(self._for_part, **_PLAIN)),
             len(question.prompt_without_document(self._for_answers, **_PLAIN)),
             len(question.prompt_without_document(self._for_last)),
+            question.pick_tokens() - self._answer_tokens,
         )
-        context, self._answer_tokens = question.frontend.context, question.answer_tokens()
         step = max(1, min(_QUESTION_TOKENS, context // 4))
         self.budget_tokens = context - self._answer_tokens - -(-overhead // step) * step
         if self.budget_tokens < _LEAST_PART_TOKENS:
@@ -60,7 +67,6 @@ class Rounds:
         self._answers: dict[int, PartAnswer] = {}
         self._parts = 0
         self._cut_off = 0
-        self._usage: Json = {}
 
     def __len__(self) -> int:
         """The jobs of this round."""
@@ -86,7 +92,6 @@ class Rounds:
         """Says whether that began the next round."""
         self._answers[index] = answer
         self._cut_off += answer.cut_off
-        self._usage = _sum(answer.usage, self._usage)
         if len(self._answers) < len(self._inputs):
             return False
         self._inputs = self._grouped([answer.text for _, answer in sorted(self._answers.items())])
@@ -96,7 +101,7 @@ class Rounds:
 
     def whole_response(self, last: Json) -> Json:
         split = {"parts": self._parts, "rounds": self.round, "cut_off": self._cut_off}
-        return last | {"usage": _sum(last["usage"], self._usage), "split": split}
+        return last | {"split": split}
 
     def _grouped(self, answers: list[str]) -> list[list[Json]]:
         groups: list[list[Json]] = []
@@ -116,9 +121,3 @@ class Rounds:
                 "context_length_exceeded",
             )
         return groups
-
-
-def _sum(usage: Any, more: Any) -> Any:
-    if isinstance(usage, dict):
-        return {name: _sum(value, (more or {}).get(name)) for name, value in usage.items()}
-    return usage + (more or 0)

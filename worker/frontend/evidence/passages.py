@@ -17,6 +17,7 @@ _MOST_OCCURRENCES = 200
 # Four characters before the stop leave most abbreviations and ordinals alone.
 _END = re.compile(r"\n|(?<=\S{4})[.!?][\"')\]\u201d\u2019]?(?= ++[^\sa-z\d])|[。\uff01\uff1f]")
 _LEAST_WRAPPED_LINE = 50
+_WITHIN_WORD = re.compile(r"[^\W\u0e00-\ud7ff]{2}")  # in a script that puts spaces between words
 _CONTENT = re.compile(r"\S(.*\S)?", re.S)
 _LETTER_OR_TICK = re.compile(r"[\w\u2600-\u27bf\U0001f300-\U0001faff]")
 
@@ -28,17 +29,14 @@ class Passage:
     span: Span
 
 
-class Passages(Sequence[Passage]):
+class Passages:
     def __init__(self, text: str, spans: Sequence[Span]) -> None:
         self.text = text
         self._all = [Passage(*ends, span) for span in spans for ends in _cut(text, span.start, span.end)]
         self._starts = [passage.start for passage in self._all]
 
-    def __len__(self) -> int:
-        return len(self._all)
-
-    def __getitem__(self, index):  # type: ignore[no-untyped-def]
-        return self._all[index]
+    def __iter__(self) -> Iterator[Passage]:
+        return iter(self._all)
 
     def text_of(self, passage: Passage) -> str:
         return self.text[passage.start : passage.end]
@@ -69,9 +67,14 @@ class Passages(Sequence[Passage]):
         runs = []
         for match in _written(claim.text).finditer(self.text) if claim.text else ():
             first, last = (bisect_right(self._starts, at) - 1 for at in (match.start(), match.end() - 1))
-            if first >= 0 and match.end() <= self._all[last].end:
-                text = self.text[self._all[first].start : self._all[last].end]
-                runs += [(first, last)] if bears_out(Figures.of(text), claim.figures) else []
+            if first < 0 or match.end() > self._all[last].end or match.start() >= self._all[first].end:
+                continue
+            start, end = self._all[first].start, self._all[last].end
+            splits_a_word = any(
+                start < at < end and _WITHIN_WORD.match(self.text, at - 1) for at in match.span()
+            )
+            if not splits_a_word and bears_out(Figures.of(self.text[start:end]), claim.figures):
+                runs.append((first, last))
             if len(runs) == _MOST_OCCURRENCES:
                 break
         if not runs and claim.figures:
@@ -88,8 +91,7 @@ def bears_out(figures: Figures, stated: Sequence[Stated]) -> bool:
 
 
 def _written(text: str) -> re.Pattern[str]:
-    words = r"\s++".join(map(re.escape, text.split()))
-    return re.compile(rf"(?<![A-Za-z0-9]){words}(?![A-Za-z0-9])", re.I)
+    return re.compile(r"\s++".join(map(re.escape, text.split())), re.I)
 
 
 def _cut(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:
