@@ -172,7 +172,7 @@ def model(request):
 def sheet(model, place, prompt, schema, known=None, **asking):
     """The weights are random, so the schemas here allow one value each."""
     questions = [Question("answer", prompt, schema)]
-    source = Recipe([str(place)], questions, Asking(max_tokens=120, evidence=True, **asking)).open()
+    source = Recipe([str(place)], questions, Asking(max_tokens=60, evidence=True, **asking)).open()
     results, layout = inquire(*model, source, known), source.layout()
     rows = [dict(zip(layout.header(), row.cells(layout), strict=True)) for row in rows_of(layout, results)]
     return rows, results
@@ -203,7 +203,7 @@ def test_quotes_share_the_prefill_and_change_no_answer(model, tmp_path):
     assert result.body["usage"]["prompt_tokens_details"]["cached_tokens"] >= 3 * len(
         frontend.tokenizer.encode(text)
     )
-    (plain,) = Recipe([str(tmp_path)], [Question("answer", "What?", schema)], Asking(max_tokens=120)).open()
+    (plain,) = Recipe([str(tmp_path)], [Question("answer", "What?", schema)], Asking(max_tokens=60)).open()
     prepared = prepare_request(frontend, plain, 0, 0.0)
     engine.submit(prepared.job)
     while not engine.idle:
