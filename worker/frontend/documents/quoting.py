@@ -137,13 +137,13 @@ class Quoting:
         # Held to the source's passages, a model picks one even if none is to the point.
         if sure := [pick.passage for pick in picks if pick.passage and pick.probability > _SURE]:
             return sure
-        said = set() if value.is_verdict else _stems(str(value)) - question
+        said = set() if value.is_verdict or value.figures() else _stems(str(value)) - question
         for stems in (said, named or question):
             least = min(len(stems) // 2 + 1, _ENOUGH_WORDS)
             if alike := [passage for passage in self._passages if shared(passage, stems) >= least]:
                 return _best(alike, lambda passage: (shared(passage, stems), *fit(passage)))  # noqa: B023
         is_label = any("enum" in each for each in schemas_at(self._schema, path))  # of the text as a whole
-        return [passage for passage in picked if is_label or shared(passage, said | (named or question))]
+        return [passage for passage in picked if is_label or shared(passage, named or question)]
 
     def _run_off(self, path: FieldPath, value: Value, passages: list[Passage]) -> tuple[Step, Picker] | None:
         """Among as many as fit the context."""

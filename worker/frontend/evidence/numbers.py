@@ -10,16 +10,19 @@ from itertools import pairwise
 _LONGEST_FIGURE = 60
 _FIGURE = re.compile(r"(?<!\d)\d++(?:[.,'\u2019]\d++|[ \xa0\u202f]\d{3}(?!\d))*+|(?<![\w.])\.\d++")
 _SEPARATOR = re.compile(r"(\D)")
-_SCALE = re.compile(r"\s?(%|per ?cent|prozent|k\b|thousand|tausend|m\b|mn\b|mio\b|million|bn\b|billion|mrd\b)", re.I)
+_SCALE = re.compile(
+    r"\s?(%|per ?cent|prozent|k\b|thousand|tausend|m\b|mn\b|mio\b|million|bn\b|billion|mrd\b)", re.I
+)
 _POWERS = {"%": -2, "p": -2, "k": 3, "t": 3, "m": 6, "b": 9, "mrd": 9}
 _NEGATIVE = re.compile(r"[-\u2212\u2013(]\s?\D{0,4}\d|\d-|\bminus\b", re.I)
 _LIST_MARK = re.compile(r"^[ \t]*+\d{1,2}[.)] ", re.M)
 _ISO_DATE = re.compile(r"(\d{4})-(\d\d)-(\d\d)(?!\d)")
 _WORD = re.compile(r"[^\W\d_]+")
-_UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen"
+_TEENS = "fifteen sixteen seventeen eighteen nineteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety hundred"
 _NUMBER_WORDS = {
-    **{word: number for number, word in enumerate(f"{_UNITS} seventeen eighteen nineteen".split())},
+    **{word: number for number, word in enumerate(f"{_UNITS} {_TEENS}".split())},
     **{word: 10 * tens for tens, word in enumerate(_TENS.split(), start=2)},
 }
 # In English, German, French, Spanish and Italian.

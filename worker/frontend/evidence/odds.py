@@ -73,7 +73,9 @@ class Odds:
             return 1.0
         going_on = re.compile(rb'[^"]' if inner else rb"[0-9.eE]")
         top = self._logprobs[self._first + index][1]
-        return max(0.0, 1 - sum(math.exp(value) for token, value in top if going_on.match(self._bytes(token))))
+        return max(
+            0.0, 1 - sum(math.exp(value) for token, value in top if going_on.match(self._bytes(token)))
+        )
 
     def _least(self, start: int, end: int) -> float | None:
         if start >= end:

@@ -14,7 +14,8 @@ _MOST_CLAIMS = 200
 # A document may well hold these words, and they bear nothing out.
 _VERDICTS = {"yes", "no", "true", "false"}
 _NOTHING = re.compile(
-    r"|n/?a|none|null|nil|unknown|-+|not (\w+ )?(stated|specified|mentioned|given|provided|found|available)\b.*"
+    r"|n/?a|none|null|nil|unknown|-+"
+    r"|not (\w+ )?(stated|specified|mentioned|given|provided|found|available)\b.*"
     r"|(the |this )?(document|text) does not (say|state|specify|mention|give|provide|contain)\b.*",
     re.I | re.S,
 )
