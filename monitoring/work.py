@@ -35,6 +35,11 @@ _TOTALS = {
     "sweeps": ("haloq_prefill_sweeps_total", "Sweeps over prompts."),
     "admission_waits": ("haloq_admission_waits_total", "Times that a request had to wait for memory."),
     "expert_hits": ("haloq_expert_hits_total", "Uses of an expert that was in memory."),
+    "expert_host_hits": ("haloq_expert_host_hits_total", "Hits that a discrete GPU had to fetch from RAM."),
+    "expert_transfer_bytes": (
+        "haloq_expert_transfer_bytes_total",
+        "Experts copied between RAM and that GPU.",
+    ),
     "expert_misses": ("haloq_expert_misses_total", "Uses of an expert that had to be read."),
     "expert_read_bytes": ("haloq_expert_read_bytes_total", "Experts read from disk."),
     "read_stall_seconds": ("haloq_read_stall_seconds_total", "Time in which computing waited for the disk."),
@@ -46,6 +51,7 @@ _LEVELS = {
     "running_sequences": ("haloq_running_sequences", "Sequences that share the engine's steps."),
     "waiting_jobs": ("haloq_waiting_requests", "Requests that wait in the engine for a seat or memory."),
     "expert_slots": ("haloq_expert_slots", "Experts that the cache can hold now."),
+    "host_expert_slots": ("haloq_host_expert_slots", "The same for the RAM beside a discrete GPU."),
 }
 
 
@@ -104,7 +110,7 @@ class WorkMetrics(Collector):
         for name, (metric, meaning) in _TOTALS.items():
             yield counter(metric, meaning, worker.counters.get(name, 0))
         for name, (metric, meaning) in _LEVELS.items():
-            yield gauge(metric, meaning, worker.counters[name])
+            yield gauge(metric, meaning, worker.counters.get(name, 0))
         states = {state: state == worker.state for state in get_args(WorkerState)}
         yield gauge("haloq_memory_ledger_bytes", "The memory plan.", worker.counters["ledger_bytes"], "item")
         yield gauge("haloq_worker_state", "1 for the present state.", states, "state")

@@ -64,3 +64,33 @@ class LazyBackend:
         while self._finished < fence:
             self._finished += 1
             self._work.pop(0)()
+
+
+class LazyCard(LazyBackend):
+    """A discrete GPU. Its transfers run as late as they may, or with `eager` as early."""
+
+    def __init__(self, eager):
+        super().__init__(staged=True)
+        self._eager = eager
+        self.bus = LazyBackend()
+        self.allocate, self.allocate_pinned = self.allocate_arena, self.bus.allocate_arena
+        self.transferred = self.bus.reached
+        self.host_waits = 0
+
+    def transfer(self, spans, to_gpu, after_fence):
+        def copy(spans=spans.tolist()):  # noqa: B008
+            self.wait(after_fence)
+            for span in spans:
+                ctypes.memmove(*span)
+
+        self.bus.queue(copy)
+        if self._eager:
+            self.bus.wait(self.bus.fence())
+        return self.bus.fence()
+
+    def wait_for_transfer(self, ticket):
+        self.host_waits += not self.transferred(ticket)
+        self.bus.wait(ticket)
+
+    def order_after_transfer(self, ticket):
+        self.queue(lambda: self.bus.wait(ticket))

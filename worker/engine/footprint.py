@@ -3,7 +3,7 @@
 from haloq.native import Backend
 from haloq.worker.engine.seats import Seats
 from haloq.worker.memory.admission.plan import Plan
-from haloq.worker.memory.admission.watch import MemoryWatch
+from haloq.worker.memory.admission.watch import MemoryWatch, TwoPoolWatch
 from haloq.worker.memory.experts.cache import ExpertCache
 from haloq.worker.memory.pages import PageMemory
 
@@ -18,6 +18,9 @@ class Footprint:
         self._used_pages = 0
 
     def poll(self) -> None:
+        ram = self._watch.ram if isinstance(self._watch, TwoPoolWatch) else None
+        if ram and self._cache and self._cache.host_nbytes and ram.poll(self._cache.host_nbytes):
+            self._cache.resize_host(ram.cache_bytes(0))
         if self._watch.poll(self.pages.nbytes + (self._cache.nbytes if self._cache else 0)):
             while self._watch.squeezed and self.seats.prefixes.evict():
                 pass

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -21,22 +22,26 @@ from haloq.worker.engine.seats import Seats
 from haloq.worker.errors import BackendError
 from haloq.worker.files.folders import cache_folder
 from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.layouts.base import Layout
 from haloq.worker.files.layouts.vision import open_vision, read_vision, warn_of_other_revision
 from haloq.worker.layers.model import Resources
 from haloq.worker.layers.scratch import Scratch
 from haloq.worker.layers.vision.inputs import ImageInputs
-from haloq.worker.memory.admission.plan import Plan
+from haloq.worker.memory.admission.plan import Plan, format_size
 from haloq.worker.memory.admission.planner import interlude_sizes, plan
 from haloq.worker.memory.admission.reading import Reading, read_memory
 from haloq.worker.memory.admission.watch import MemoryWatch, TwoPoolWatch, offer_to_oom_killer
 from haloq.worker.memory.counters import Counters, EngineInfo
 from haloq.worker.memory.dense import load_dense
 from haloq.worker.memory.experts.cache import ExpertCache
+from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.memory.pages import PagePool
 from haloq.worker.models.families import FAMILIES, load_encoder, needs_of, read_layout
 from haloq.worker.settings import LIVE_TOKENS, EngineSettings
 
 log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 2.0
 
 
 def open_engine(
@@ -66,7 +71,9 @@ def open_engine(
     cache = None
     if layout.experts:
         usage_file = cache_folder() / "usage" / digest
-        cache = ExpertCache(backend, layout, watch.cache_bytes(0), counters, usage_file, on_progress)
+        budget_bytes, host_bytes = watch.cache_bytes(0), planned.host_expert_cache_bytes
+        progress = _loading_progress(counters, layout, budget_bytes + host_bytes, on_progress)
+        cache = ExpertCache(backend, layout, budget_bytes, counters, usage_file, progress, host_bytes)
     footprint = Footprint(planned, watch, backend, cache)
     rows = max(planned.sweep_tokens, planned.max_sequences)
     scratch = Scratch(backend, needs.device_scratch_bytes(rows, planned.max_sequences, planned.context))
@@ -131,6 +138,23 @@ def workspace_bytes(on_gpu: bool, settings: EngineSettings) -> int:
 def sweep_cost_in_steps(planned: Plan) -> float:
     """Even a small sweep reads most of the experts that are not in memory; a decode step reads few."""
     return 1.0 if planned.resident else 16.0
+
+
+def _loading_progress(
+    counters: Counters, layout: Layout, room_bytes: int, on_progress: Callable[[], None] | None
+) -> Callable[[], None]:
+    total = format_size(min(room_bytes, Geometry(layout).resident_bytes))
+    logged_at = time.monotonic()
+
+    def report() -> None:
+        nonlocal logged_at
+        if time.monotonic() - logged_at >= _PROGRESS_SECONDS:
+            logged_at = time.monotonic()
+            log.info("Loading experts: %s of %s.", format_size(counters.expert_read_bytes), total)
+        if on_progress:
+            on_progress()
+
+    return report
 
 
 def _open_backend(choice: BackendChoice, settings: EngineSettings) -> Backend:

@@ -29,6 +29,8 @@ class Counters:
     progress: int = 0  # moves with every row tile, so it tells a long sweep from a stall
     admission_waits: int = 0
     expert_hits: int = 0
+    expert_host_hits: int = 0  # those of the hits that came from RAM to a discrete GPU
+    expert_transfer_bytes: int = 0
     expert_misses: int = 0
     expert_read_bytes: int = 0
     read_stall_seconds: float = 0.0
@@ -39,6 +41,7 @@ class Counters:
     waiting_jobs: int = 0
     running_sequences: int = 0
     expert_slots: int = 0
+    host_expert_slots: int = 0
     ledger_bytes: dict[str, int] = field(default_factory=dict)
 
 

@@ -3,6 +3,7 @@ from functools import cache
 import pytest
 from fake_gpu import bench
 
+from haloq.worker.devices import opening
 from support.service_fixtures import *  # noqa: F403
 
 
@@ -23,4 +24,16 @@ def gpu(tmp_path, monkeypatch, checked_cache):
     variables = bench.environment("shim", tmp_path / "gpu") | {"HALOQ_CACHE": str(checked_cache)}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    return variables
+
+
+@pytest.fixture
+def card(tmp_path, monkeypatch, checked_cache):
+    """The same with a discrete GPU of NVIDIA's."""
+    if not opening.code_object_path().with_name("sm_80.ptx").exists():
+        pytest.skip("this build has no kernels for NVIDIA")
+    variables = bench.nvidia_environment(tmp_path / "card") | {"HALOQ_CACHE": str(checked_cache)}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return variables

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -181,3 +182,49 @@ def test_the_command_plans_from_a_header_for_another_machine():
     table = subprocess.check_output([*command, "--gpu-memory", "62GiB"], text=True)
     for words in ("dense weights", "of 15,360 experts", "limited by the GPU", "ttm.pages_limit"):
         assert words in table
+
+
+def card(ram_gib, gpu_gib):
+    return Reading(ram_gib * GIB, gpu_bytes=gpu_gib * GIB, on_gpu=True, discrete=True)
+
+
+def test_a_card_is_planned_for_on_a_machine_without_one(tmp_path):
+    command = [Path(sys.executable).with_name("haloq"), "plan", "--model", real_header("deepseek41")]
+    command += ["--backend", "cuda", "--memory", "180GiB", "--gpu-memory", "94GiB", "--context", "66000"]
+    variables = os.environ | {"HALOQ_GPU_ROOT": str(tmp_path)}
+    planned = json.loads(subprocess.check_output([*command, "--json"], env=variables))
+    assert planned["expert_slots"] > 7000
+    assert planned["experts"] <= planned["expert_slots"] + planned["host_expert_slots"]
+    assert planned["host_expert_slots"] < planned["experts"] and planned["host"]["holds_the_rest"]
+    assert "none is read from the disk" in subprocess.check_output(command, env=variables, text=True)
+
+
+@pytest.mark.parametrize("name", ["deepseek41", "v4-mixed"])
+@pytest.mark.parametrize(("ram_gib", "gpu_gib"), [(16, 24), (64, 32), (125, 78), (512, 48), (64, 400)])
+def test_each_pool_keeps_within_its_own_limit(name, ram_gib, gpu_gib):
+    planned = plan_for(name, card(ram_gib, gpu_gib))
+    assert planned.total_bytes + planned.headroom_bytes <= gpu_gib * GIB
+    assert planned.in_ram().total_bytes + planned.host.headroom_bytes <= ram_gib * GIB
+    assert planned.resident == (planned.host_expert_slots == 0) == (gpu_gib == 400)
+    assert planned.host.holds_the_rest == (planned.remedy is None)
+    if ram_gib >= 125:
+        assert planned.host.holds_the_rest
+
+
+@pytest.mark.parametrize(
+    ("reading", "chosen", "words"),
+    [
+        (card(1, 94), {}, "of RAM, but the machine has 1024MiB"),
+        (card(180, 4), {}, "the GPU has 4GiB .* more GPU memory"),
+        (card(32, 94), {"host_expert_cache_bytes": 32 * GIB}, "--host-expert-cache must be from"),
+        (TARGET, {"host_expert_cache_bytes": GIB}, "for a discrete GPU"),
+    ],
+)
+def test_a_refusal_names_the_pool(reading, chosen, words):
+    with pytest.raises(AdmissionError, match=words):
+        plan_for("deepseek41", reading, **chosen)
+
+
+def test_a_cap_lowers_a_reading_and_never_raises_it():
+    assert card(64, 24).capped(32 * GIB, 48 * GIB) == card(32, 24)
+    assert card(64, 24).capped(128 * GIB, 12 * GIB) == card(64, 12)

@@ -1,62 +1,59 @@
-"""The slots' memory, in segments so that it can shrink, and the reads that fill it."""
+"""A tier's slots, and the reads that fill them."""
+
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.native import Backend, Tensor, Type
+from haloq.native import Tensor
 from haloq.native._disk import Read
 from haloq.worker.memory.counters import Counters
 from haloq.worker.memory.disk import WEIGHT_THREADS, finish, host_buffer, open_reader
 from haloq.worker.memory.experts.geometry import Geometry
+from haloq.worker.memory.experts.segments import Segments
 
-# Shrinking loses whole segments, so each is a small part of all experts.
-_LARGEST_SEGMENT_BYTES = 256 * 2**20
-_LEAST_SEGMENTS = 64
 # Buffers between the disk and a device whose memory the host cannot address.
 STAGING_SLOTS = 8
 
 
+class Consumer(Protocol):
+    """Whose queued work reads the slots: a back end, or the bus to a discrete GPU."""
+
+    def allocate_arena(self, nbytes: int) -> Tensor: ...
+    def upload(self, to: Tensor, array: NDArray[Any]) -> None: ...
+    def fence(self) -> int: ...
+    def reached(self, fence: int) -> bool: ...
+    def wait(self, fence: int) -> None: ...
+
+
 class Arena:
-    def __init__(self, backend: Backend, geometry: Geometry, counters: Counters) -> None:
+    def __init__(self, backend: Consumer, geometry: Geometry, counters: Counters) -> None:
         self._backend = backend
         self._geometry = geometry
         self._counters = counters
         self._reader = open_reader(geometry.paths, WEIGHT_THREADS)
         self._spans = geometry.spans.reshape(-1, 3, 4)
-        self._segments: list[list[list[Tensor]]] = [[] for _ in geometry.slot_bytes]  # each lists its slots
-        self._slots: list[list[Tensor]] = [[] for _ in geometry.slot_bytes]
-        self._staged = False
+        self.segments = Segments(backend.allocate_arena, geometry)  # no read may be under way as it shrinks
         self._spare_buffers: list[NDArray[np.uint8]] = []
         self._uploads: dict[int, tuple[Tensor, NDArray[np.uint8]]] = {}
         self.reads: dict[int, Read] = {}  # by the expert's key, oldest first
-        self.addresses = np.zeros((len(self._spans), 3), np.int64)  # by key; valid while it has a slot
-
-    def slot_count(self, kind: int) -> int:
-        return len(self._slots[kind])
-
-    def shrink(self, kind: int, most_slots: int) -> None:
-        """May leave fewer. No read may be under way."""
-        while len(self._slots[kind]) > most_slots:
-            del self._slots[kind][-len(self._segments[kind].pop()) :]
-
-    def grow(self, kind: int, slots: int) -> None:
-        slot_bytes = self._geometry.slot_bytes[kind]
-        segment_bytes = min(_LARGEST_SEGMENT_BYTES, self._geometry.resident_bytes // _LEAST_SEGMENTS)
-        while (missing := slots - len(self._slots[kind])) > 0:
-            count = min(missing, max(segment_bytes // slot_bytes, 1))
-            memory = self._backend.allocate_arena(count * slot_bytes)
-            self._staged |= not memory.host_address
-            segment = [memory.view(Type.U8, 1, slot_bytes, index * slot_bytes) for index in range(count)]
-            self._segments[kind].append(segment)
-            self._slots[kind] += segment
+        # By key, and valid while it has a slot: its matrices for the back end, and its slot for the host.
+        self.addresses = np.zeros((len(self._spans), 3), np.int64)
+        self.host_addresses = np.zeros(len(self._spans), np.int64)
 
     def startable(self, wanted: int) -> int:
         """How many of so many reads can start now."""
-        return min(wanted, STAGING_SLOTS - len(self.reads)) if self._staged else wanted
+        staged = not self.segments.slots[0][0].host_address
+        return min(wanted, STAGING_SLOTS - len(self.reads)) if staged else wanted
+
+    def place(self, kind: int, key: int, slot: int) -> Tensor:
+        target = self.segments.slots[kind][slot]
+        self.addresses[key] = self._spans[key, :, 3] + target.address
+        self.host_addresses[key] = target.host_address
+        return target
 
     def start(self, kind: int, key: int, slot: int, urgent: bool) -> None:
-        target, spans = self._slots[kind][slot], self._spans[key]
-        self.addresses[key] = spans[:, 3] + target.address
+        target, spans = self.place(kind, key, slot), self._spans[key]
         if address := target.host_address:
             self.reads[key] = self._reader.start(spans, address, target, True, urgent)
             return

@@ -37,6 +37,12 @@ class Geometry:
     def bytes_of(self, slots: list[int]) -> int:
         return sum(count * size for count, size in zip(slots, self.slot_bytes, strict=True))
 
+    def keys_of(self, kind: int) -> NDArray[np.intp]:
+        """Of the experts in a class: `layer * experts + expert`."""
+        return (np.array(self.class_layers[kind])[:, None] * self.experts + np.arange(self.experts)).reshape(
+            -1
+        )
+
     def slots_within(self, budget_bytes: int) -> list[int]:
         """For each class. All get the same share of their experts, and never fewer than work."""
         if budget_bytes >= self.resident_bytes:

@@ -7,9 +7,8 @@ from itertools import groupby, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.native import Backend
 from haloq.worker.memory.counters import Counters
-from haloq.worker.memory.experts.arena import Arena
+from haloq.worker.memory.experts.arena import Arena, Consumer
 from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.memory.experts.policy import NONE, Placement
 
@@ -23,7 +22,7 @@ class Loader:
     """
 
     def __init__(
-        self, backend: Backend, geometry: Geometry, placement: Placement, arena: Arena, counters: Counters
+        self, backend: Consumer, geometry: Geometry, placement: Placement, arena: Arena, counters: Counters
     ) -> None:
         self._backend = backend
         self._placement = placement
@@ -48,6 +47,8 @@ class Loader:
             slots = self._placement.victims(kind, len(alike))
             if not len(slots):
                 break
+            if fence := self._placement.last_use(kind, slots):  # by a transfer that did not hold them
+                self._backend.wait(fence)
             keys = np.array([wanted.popleft() for _ in slots])
             self._placement.assign(kind, keys, slots)
             self._placement.held[keys] = True

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from haloq.worker.memory.experts.usage import Usage
 
 NONE = -1
+# A wrong guess wastes a read, so only experts this likely are fetched before the router has spoken.
+LIKELY = 0.8
 
 
 def window_slots(slots: int, experts: int, sweep: bool) -> int:
@@ -33,6 +35,7 @@ class Placement:
         self._worth = usage.worth.reshape(-1)
         self._class_of = class_of
         self._keys = {kind: np.empty(0, np.intp) for kind in class_of.values()}  # by slot
+        self._fences = {kind: np.empty(0, np.int64) for kind in class_of.values()}  # by slot
         self.slots = np.full(usage.worth.size, NONE, np.intp)  # by key
         self.held = np.zeros(usage.worth.size, np.bool_)  # by key: it may not give way
 
@@ -42,6 +45,17 @@ class Placement:
         lost = keys[slots:]
         self.slots[lost[lost != NONE]] = NONE
         self._keys[kind] = np.concatenate([keys[:slots], np.full(max(slots - len(keys), 0), NONE)])
+        self._fences[kind] = np.pad(self._fences[kind][:slots], (0, max(slots - len(keys), 0)))
+
+    def empty_slots(self, kind: int) -> int:
+        return int(np.count_nonzero(self._keys[kind] == NONE))
+
+    def note_use(self, kind: int, keys: NDArray[np.intp], fence: int) -> None:
+        """Their slots may give way, but must not be written before this fence."""
+        self._fences[kind][self.slots[keys]] = fence
+
+    def last_use(self, kind: int, slots: NDArray[np.intp]) -> int:
+        return int(self._fences[kind][slots].max())
 
     def victims(self, kind: int, count: int) -> NDArray[np.intp]:
         """Up to `count` slots that may be filled: empty ones, lowest first, or else the cheapest to lose."""
