@@ -7,6 +7,7 @@ from haloq.api.wire.errors import HaloqError, NotFoundError, StoreError, StoreFu
 
 if TYPE_CHECKING:
     from haloq.api.client import Client
+    from haloq.api.store.broker import celery_app
     from haloq.api.wire.results import Failure, Result
     from haloq.api.wire.status import Batch, Counts, Worker
 
@@ -21,6 +22,7 @@ __all__ = [
     "StoreError",
     "StoreFullError",
     "Worker",
+    "celery_app",
 ]
 # Everything imports this package for its errors, so the rest is imported when it is asked for.
 _MODULES = {
@@ -30,6 +32,7 @@ _MODULES = {
     "Failure": "wire.results",
     "Result": "wire.results",
     "Worker": "wire.status",
+    "celery_app": "store.broker",
 }
 
 

@@ -50,7 +50,7 @@ class BacklogMetrics(Sampler):
         }
         oldest = min((batch.created_at for batch in batches if batch.queues), default=now)
         unsealed = sum(not batch.sealed for batch in batches)
-        blocked = sum(bool(batch.obstacles(workers)) for batch in batches)
+        blocked = sum(batch.is_blocked(workers) for batch in batches)
         seconds_left = math.nan if blocked else _seconds_left(batches)
         yield gauge("haloq_queue_requests", "Unfinished requests.", requests, "state")
         yield gauge("haloq_queue_oldest_wait_seconds", "Of the waiting requests.", max(now - oldest, 0))

@@ -12,6 +12,15 @@ from haloq.api.wire.errors import HaloqError
 _NAMES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
 
 
+def time_zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise HaloqError(
+            f"the time zone {name[:60]!r} is unknown: name one such as Europe/Berlin or UTC"
+        ) from None
+
+
 @dataclass(frozen=True)
 class Timetable:
     cron: str
@@ -19,12 +28,7 @@ class Timetable:
 
     @property
     def zone(self) -> ZoneInfo:
-        try:
-            return ZoneInfo(self.timezone)
-        except (ZoneInfoNotFoundError, ValueError, OSError):
-            raise HaloqError(
-                f"the time zone {self.timezone[:60]!r} is unknown: name one such as Europe/Berlin or UTC"
-            ) from None
+        return time_zone(self.timezone)
 
     def after(self, moment: float) -> Iterator[int]:
         """Strictly increasing, also through the hour that a zone skips or repeats."""

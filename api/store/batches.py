@@ -14,10 +14,12 @@ from haloq.api.store.connection import Connection
 from haloq.api.store.routes import meaning_of_queue
 from haloq.api.wire.errors import HaloqError, NotFoundError
 from haloq.api.wire.results import Failure, Result
-from haloq.api.wire.status import Batch, Counts, Queue, Refusal, ResultKind
+from haloq.api.wire.status import Batch, Counts, Prefill, Queue, Refusal, ResultKind
 
 KEEP_SECONDS = 30 * 86400
 PRIORITIES = range(-100, 101)
+LONGEST_LABEL = 200
+_LONGEST_SOURCE = 1000
 _PAGE = 256
 _BATCH_ID = re.compile(r"batch_[0-9a-f]{24}")
 
@@ -47,6 +49,8 @@ class Batches:
         metadata: Mapping[str, str] | None = None,
         origin: Mapping[str, Any] | None = None,
         submitted_at: float | None = None,
+        label: str | None = None,
+        source: str | None = None,
     ) -> str:
         """Returns the id of an empty batch, or of the one that was already created for `key`.
 
@@ -55,6 +59,9 @@ class Batches:
         if priority not in PRIORITIES:
             raise HaloqError(f"a priority is a whole number from -100 to 100, not {priority}")
         check_keep_seconds(keep_seconds)
+        if label is not None and not (isinstance(label, str) and len(label) <= LONGEST_LABEL):
+            raise HaloqError(f"a label is text of at most {LONGEST_LABEL} characters")
+        details = {"metadata": dict(metadata or {}), "origin": dict(origin or {})}
         batch_id = f"batch_{secrets.token_hex(12)}"
         created: bytes = self.connection.run(
             "create",
@@ -65,7 +72,7 @@ class Batches:
             keep_seconds=math.ceil(keep_seconds),
             window_seconds=window_seconds,
             submitted_at=submitted_at,
-            details=json.dumps({"metadata": dict(metadata or {}), "origin": dict(origin or {})}),
+            details=json.dumps(details | {"label": label, "source": source and source[:_LONGEST_SOURCE]}),
         )
         return created.decode()
 
@@ -108,7 +115,9 @@ class Batches:
         self.connection.run("stop", batch=_checked(batch_id), status="cancelled", delete=True)
 
     def status(self, batch_id: str) -> Batch:
-        now, flat, running, queues = self.connection.run("status", batch=_checked(batch_id))
+        now, flat, running, queues, prefills, refusal = self.connection.run(
+            "status", batch=_checked(batch_id)
+        )
         if not flat:
             raise NotFoundError(f"there is no batch {batch_id}: it may have expired or been deleted")
         fields = {name.decode(): value.decode() for name, value in zip(flat[::2], flat[1::2], strict=True)}
@@ -138,6 +147,10 @@ class Batches:
             deadline=_time(fields, "deadline"),
             metadata=details["metadata"],
             origin=details["origin"],
+            label=details.get("label") or details["metadata"].get("label"),
+            source=details.get("source"),
+            prefill=Prefill.of_workers([Prefill(**json.loads(each)) for each in prefills]),
+            store_problem=self.connection.describe(refusal.decode()) if refusal else None,
         )
 
     def newest_first(self, after: str | None = None) -> Iterator[Batch]:
@@ -150,6 +163,10 @@ class Batches:
     def active(self) -> Iterator[Batch]:
         with self.connection.commands() as redis:
             return self._existing(sorted(batch_id.decode() for batch_id in redis.smembers("haloq:active")))
+
+    def are_active(self, batch_ids: Sequence[str]) -> list[bool]:
+        with self.connection.commands() as redis:
+            return [bool(flag) for flag in redis.smismember("haloq:active", batch_ids)]
 
     def results(self, batch_id: str) -> Iterator[Result]:
         """In input order. Lines that a cancel or an expiry left unfinished are failures."""

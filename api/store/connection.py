@@ -3,7 +3,7 @@
 import json
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import resources
 from typing import Any
@@ -18,6 +18,13 @@ from haloq.api.wire.errors import HaloqError, NewerFormatError, StoreError, Stor
 FORMAT_VERSION = 1
 # The rest of the memory is for the results of what was accepted.
 SUBMISSION_SHARE = 0.6
+_REFUSALS = {
+    "used memory > 'maxmemory'": "is full: raise its maxmemory, or `haloq delete` old batches",
+    "MISCONF": "refuses writes, since it cannot save to its disk: make room there, or mend the disk",
+    "read only replica": "refuses writes, since it is a read-only replica: use its primary, or promote it",
+    "NOREPLICAS": "refuses writes, since it has too few replicas: start them, or lower min-replicas-to-write",
+}
+_SEND_BYTES = 2**16
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", socket.gethostname())
 
 
@@ -37,7 +44,9 @@ class Connection:
                 socket_connect_timeout=min(timeout_seconds, 5.0),
                 retry=Retry(ConstantBackoff(0.3), retries),
             )
-            self._redis.connection_pool.make_connection()  # finds unknown options, and does not connect
+            pool = self._redis.connection_pool
+            pool.connection_class = _sending_in_pieces(pool.connection_class)
+            pool.make_connection()  # finds unknown options, and does not connect
         except (ValueError, TypeError, redis.RedisError):
             # The error's own text may quote the password.
             raise HaloqError(
@@ -65,11 +74,15 @@ class Connection:
                 f"Redis at {self.address} refuses the password in the URL, or needs one"
             ) from None
         except redis.RedisError as error:
-            if isinstance(error, redis.OutOfMemoryError) or "OOM command" in str(error):
-                raise StoreFullError(
-                    f"Redis at {self.address} is full: raise its maxmemory, or `haloq delete` old batches"
-                ) from None
-            raise StoreError(f"cannot use Redis at {self.address}: {str(error).rstrip('.')}") from None
+            is_full = isinstance(error, redis.OutOfMemoryError) or "OOM command" in str(error)
+            raise (StoreFullError if is_full else StoreError)(self.describe(str(error))) from None
+
+    def describe(self, error: str) -> str:
+        """Words one of Redis's errors for the user."""
+        for mark, meaning in _REFUSALS.items():
+            if mark in error:
+                return f"Redis at {self.address} {meaning}"
+        return f"cannot use Redis at {self.address}: {error.rstrip('.')}"
 
     def run(self, script: str, values: Sequence[bytes] = (), /, **arguments: Any) -> Any:
         """Runs scripts/SCRIPT.lua. An argument that is `None` is left out."""
@@ -101,10 +114,14 @@ class Connection:
         return max(0, int(2 * memory.get("maxmemory", 0) - memory["used_memory"])) if self._is_local else 0
 
     def warnings(self) -> list[str]:
-        """Settings under which Redis can lose work."""
+        """Settings under which Redis can lose work, and why it refuses writes if it does."""
         with self.commands() as client:
             state = client.info()
-        found = []
+            found = []
+            try:
+                client.set("haloq:probe", "", xx=True)  # a write that changes nothing
+            except redis.ResponseError as error:
+                found.append(self.describe(str(error)))
         if (policy := state.get("maxmemory_policy", "noeviction")) != "noeviction":
             found.append(f"Redis can evict keys ({policy}): set `maxmemory-policy noeviction`")
         if not state.get("aof_enabled"):
@@ -119,6 +136,28 @@ class Connection:
             subject, found = f"the data of Redis at {self.address}", stored.decode(errors="replace")
             raise NewerFormatError(subject, found, FORMAT_VERSION, "upgrade haloq, or use another database")
         self._format_checked = True
+
+
+@cache
+def _sending_in_pieces(base: Any) -> Any:
+    """A socket's timeout spans a whole send, so a large request could never cross a slow link."""
+
+    class InPieces(base):  # type: ignore[misc]
+        def _connect(self) -> socket.socket:
+            link: socket.socket = super()._connect()
+            # Else the system would queue megabytes, and the wait for the reply would have to cover them.
+            with suppress(AttributeError, OSError):
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _SEND_BYTES)
+            return link
+
+        def send_packed_command(self, command: Sequence[bytes], check_health: bool = True) -> None:
+            views = map(memoryview, command)
+            pieces = [
+                view[at : at + _SEND_BYTES] for view in views for at in range(0, len(view), _SEND_BYTES)
+            ]
+            super().send_packed_command(pieces, check_health)
+
+    return InPieces
 
 
 @cache

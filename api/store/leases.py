@@ -4,14 +4,14 @@ import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from haloq.api.store.connection import Connection
 from haloq.api.store.parts import forget_parts, load_parts, save_parts
 from haloq.api.store.records import PackedRequest, pack_result, unpack
 from haloq.api.store.routes import queue_name
 from haloq.api.wire.results import Result
-from haloq.api.wire.status import Worker
+from haloq.api.wire.status import Prefill, Worker
 
 # So many requests with a common prefix stay together. More than that repay a second prefill.
 GROUP_REQUESTS = 64
@@ -38,6 +38,11 @@ class LeasedRequest:
         return self.lease.partition(":")[0]
 
 
+class WaitingBatch(NamedTuple):
+    id: str
+    priority: int
+
+
 class Leases:
     def __init__(
         self,
@@ -46,34 +51,38 @@ class Leases:
         names: Sequence[str],
         seconds: float,
         vision: bool = False,
+        takes_unnamed: bool = True,
     ) -> None:
+        """For one model. `takes_unnamed` gives it the requests that name none."""
+        names = ["", *names] if takes_unnamed else names
         self._connection = connection
         self._worker_id = worker_id
         self._serves: dict[str, Any] = {
-            "queues": [queue_name(model, with_images=False) for model in ("", *names)],
-            "image_queues": [queue_name(model, with_images=True) for model in ("", *names)],
+            "queues": [queue_name(model, with_images=False) for model in names],
+            "image_queues": [queue_name(model, with_images=True) for model in names],
             "vision": vision,
         }
         self._seconds = seconds
 
-    def has_work(self, context: int) -> bool:
-        return bool(self._connection.run("claim", context=context, requests=0, **self._serves))
+    def next_batch(self, context: int) -> WaitingBatch | None:
+        """The one whose turn it is."""
+        reply = self._connection.run("claim", context=context, requests=0, **self._serves)
+        return WaitingBatch(reply[0].decode(), int(reply[1])) if reply else None
 
-    def claim(self, context: int, requests: int, tokens: int, size_bytes: int = 2**30) -> list[LeasedRequest]:
-        """Requests of one batch, up to about the room given, which must not be zero."""
-        return self._claim(context=context, requests=requests, tokens=tokens, bytes=size_bytes)
-
-    def claim_live(self, context: int, requests: int = 16) -> list[LeasedRequest]:
-        """Requests of the live call that has waited longest. A worker takes them even if it has no room."""
-        return self._claim(context=context, requests=requests, tokens=2**30, bytes=2**24, only_live=True)
-
-    def _claim(self, **room: Any) -> list[LeasedRequest]:
+    def claim(
+        self, context: int, requests: int, tokens: int, size_bytes: int = 2**30, batch_id: str | None = None
+    ) -> list[LeasedRequest]:
+        """Requests of one batch, by default the next, up to about the room given, which must not be zero."""
         reply = self._connection.run(
             "claim",
             worker=self._worker_id,
+            batch=batch_id,
+            context=context,
+            requests=requests,
+            tokens=tokens,
+            bytes=size_bytes,
             group_requests=GROUP_REQUESTS,
             lease_seconds=self._seconds,
-            **room,
             **self._serves,
         )
         if reply is None:
@@ -117,15 +126,29 @@ class Leases:
         ]
         self._connection.run("release", lines=lines)
 
-    def renew(self, leases: Iterable[str], record: Worker) -> set[str]:
+    def cancel(self, batch_id: str) -> None:
+        self._connection.run("stop", batch=batch_id, status="cancelled")
+
+    def renew(
+        self,
+        leases: Iterable[str],
+        record: Worker,
+        *,
+        prefills: Mapping[str, Prefill] | None = None,
+        claiming: Sequence[str] = (),
+        other_models: Sequence["Leases"] = (),
+    ) -> set[str]:
         """Returns the leases that are lost: overdue and taken back, or of a batch that has ended."""
+        with_vision = [each._serves for each in (self, *other_models) if each._serves["vision"]]
         lost = self._connection.run(
             "renew",
             worker=self._worker_id,
             leases=list(leases),
             lease_seconds=self._seconds,
             record=json.dumps(vars(record)),
-            **self._serves,
+            prefills={batch_id: json.dumps(vars(each)) for batch_id, each in (prefills or {}).items()},
+            claiming=claiming,
+            vision_queues=[queue for serves in with_vision for queue in serves["image_queues"]],
         )
         return {lease.decode() for lease in lost}
 

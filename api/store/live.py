@@ -2,9 +2,7 @@
 
 import json
 import secrets
-import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,10 +16,8 @@ from haloq.api.wire.source import Request
 
 _PREFIX = "live_"
 _STREAMED_PREFIX = "live_stream_"
-_CHANNEL = "haloq:live"
 _ABANDONED_SECONDS = 30  # a call whose server has died ends after so long
 _ALWAYS_ROOM_BYTES = 2**18  # so that a Redis full of batches still takes a question
-_LISTEN_SECONDS = 10.0
 
 
 class TooManyCallsError(HaloqError):
@@ -101,21 +97,3 @@ def publish_deltas(connection: Connection, deltas: Sequence[tuple[str, Sequence[
     if deltas:
         lines = [dict(zip(("lease", "request"), ticket.rsplit("/", 1), strict=True)) for ticket, _ in deltas]
         connection.run("deltas", [json.dumps(each).encode() for _, each in deltas], lines=lines)
-
-
-def watch_live_calls(redis_url: str, on_change: Callable[[], None]) -> None:
-    """From a thread of its own, tells at once of each call that comes or is cancelled."""
-    threading.Thread(target=_watch, args=[Connection(redis_url), on_change], daemon=True).start()
-
-
-def _watch(connection: Connection, on_change: Callable[[], None]) -> None:
-    while True:
-        with suppress(HaloqError), connection.commands() as redis, redis.pubsub() as listener:
-            listener.subscribe(_CHANNEL)
-            while True:
-                # The confirmation counts too, since a call may have come just before it.
-                if (message := listener.get_message(timeout=_LISTEN_SECONDS)) is None:
-                    listener.ping()
-                elif message["type"] != "pong":
-                    on_change()
-        time.sleep(1)

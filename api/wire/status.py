@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 BatchStatus = Literal["validating", "in_progress", "completed", "cancelled", "expired", "failed"]
 ResultKind = Literal["output", "errors"]
-WorkerState = Literal["loading", "idle", "working", "unloaded"]
+WorkerState = Literal["loading", "idle", "working", "unloaded", "paused"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Counts:
 @dataclass(frozen=True)
 class Worker:
     id: str
-    names: list[str]
+    names: list[str]  # of all its models
     state: WorkerState
     started_at: float  # by its own clock
     context: int | None = None  # unknown until the model has been loaded once
@@ -52,6 +52,43 @@ class Worker:
     requests: int = 0  # in hand
     problem: str | None = None  # why the engine is not running, if it should be
     counters: dict[str, Any] = field(default_factory=dict)  # the engine's, summed over its restarts
+    host: str = ""
+    model: str | None = None  # the one that is loaded, or was last. `context` and `vision` are its own
+    models: dict[str, list[str]] = field(default_factory=dict)  # the names of each, by its first
+    note: str | None = None  # why it takes no work although nothing has failed, such as a pause
+    prompt_tokens_per_second: float = 0.0  # of the last 20 seconds
+    output_tokens_per_second: float = 0.0
+    memory_bytes: int | None = None  # the nearer of its machine's and its container's limit
+    headroom_bytes: int | None = None  # what is left under that limit
+
+    @property
+    def has_model(self) -> bool:
+        return self.state not in ("unloaded", "paused")
+
+    def delay_for(self, model: str) -> str | None:
+        """Why it does not begin on requests for one of its names, or for none."""
+        first = next(iter(self.models), None)
+        is_current = model in self.models.get(self.model or "", [model]) if model else self.model == first
+        if not (self.note or self.problem or is_current) and self.has_model:
+            return f"it has {self.model!r} loaded, and swaps when that has had its turn"
+        if self.problem and (self.state == "loading" or not is_current):
+            return self.note or self.problem
+        return self.note
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """The prompts of a batch that workers are still reading."""
+
+    prompts: int
+    tokens: int
+    tokens_done: int
+    seconds_left: float | None  # unknown until a worker has read some
+
+    @classmethod
+    def of_workers(cls, each: Sequence["Prefill"]) -> "Prefill | None":
+        sums = (sum(getattr(one, name) for one in each) for name in ("prompts", "tokens", "tokens_done"))
+        return cls(*sums, max((one.seconds_left or 0 for one in each), default=0) or None) if each else None
 
 
 @dataclass(frozen=True)
@@ -95,6 +132,10 @@ class Batch:
     deadline: float | None
     keep_seconds: int
     requests_per_second: float | None
+    label: str | None = None
+    source: str | None = None  # the file, folder, upload, schedule or task that it came from
+    prefill: Prefill | None = None
+    store_problem: str | None = None  # why Redis takes no writes
 
     @property
     def finished(self) -> bool:
@@ -106,14 +147,39 @@ class Batch:
 
     @property
     def seconds_left(self) -> float | None:
-        if self.finished or not self.sealed or not self.requests_per_second:
-            return None
-        if not self.running:
+        if self.finished or not self.sealed or not self.running or self.store_problem:
             return None  # no worker is at it, and perhaps none can be
-        return self.unfinished / self.requests_per_second
+        prefill, waiting = self.prefill, self.unfinished - self.running
+        reading_seconds = (prefill and prefill.seconds_left) or 0
+        if rate := self.requests_per_second:
+            return max(self.unfinished / rate, reading_seconds + waiting / rate)
+        if not (prefill and reading_seconds):
+            return None
+        # With no result to go by, the waiting prompts are taken to be like those in hand.
+        waiting_tokens = waiting * prefill.tokens / prefill.prompts
+        return reading_seconds * (1 + waiting_tokens / (prefill.tokens - prefill.tokens_done))
 
     def obstacles(self, workers: Sequence[Worker]) -> list[str]:
-        """Why waiting requests will not run on these workers."""
+        """Why its requests do not run now, unless they only wait for their turn in the queue."""
+        if self.store_problem and not self.finished:
+            return [f"{self.store_problem}. Workers can neither take requests nor store results until then"]
+        found = self._missing_workers(workers)
+        held_up = [("", self.running)] if self.running and not self.queues else []
+        for model, count in [*((queue.model, queue.waiting) for queue in self.queues), *held_up]:
+            able = [worker for worker in workers if not model or model in worker.names]
+            if held_up:
+                delays = {worker.id: worker.note for worker in able if worker.requests}
+            else:
+                delays = {worker.id: worker.delay_for(model) for worker in able}
+            if delays and all(delays.values()):
+                found += [f"worker {name} holds up {count:,}: {delay}" for name, delay in delays.items()]
+        return found
+
+    def is_blocked(self, workers: Sequence[Worker]) -> bool:
+        """Whether it needs a worker that does not exist."""
+        return bool(self._missing_workers(workers))
+
+    def _missing_workers(self, workers: Sequence[Worker]) -> list[str]:
         found = []
         for queue in self.queues:
             able = [worker for worker in workers if not queue.model or queue.model in worker.names]

@@ -57,7 +57,7 @@ class FlakyLink:
                     ready.data.sendall(data)
 
     def _loses(self, reply):
-        if self.wakeups_to_lose > 0 and b"haloq.wake" in reply:
+        if self.wakeups_to_lose > 0 and (b"haloq:wake" in reply or b"haloq.work" in reply):
             self.wakeups_to_lose -= 1
             return True
         if self.replies_to_lose > 0:

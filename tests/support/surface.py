@@ -9,6 +9,7 @@ from importlib import resources
 import haloq.api
 from haloq.api.http.app import create_app
 from haloq.api.http.settings import ServerSettings
+from haloq.api.store.broker import COMPLETE_TASK, WORK_TASK
 from haloq.api.tasks import run_batch
 from haloq.monitoring.routes import PATHS
 from haloq.worker.cli.commands import all_commands
@@ -39,6 +40,9 @@ def parameter_names(name, function):
 def python_names():
     for name in haloq.api.__all__:
         kind = getattr(haloq.api, name)
+        if inspect.isfunction(kind):
+            yield from (f"function {name}", *parameter_names(name, kind))
+            continue
         yield f"class {name}({kind.__base__.__name__})"
         own = [*vars(kind), *(field.name for field in (fields(kind) if is_dataclass(kind) else ()))]
         yield from (f"attribute {name}.{member}" for member in own if not member.startswith("_"))
@@ -46,7 +50,7 @@ def python_names():
     for name, method in vars(haloq.api.Client).items():
         if not name.startswith("_"):
             yield from parameter_names(f"Client.{name}", method)
-    yield f"task {run_batch.name}"
+    yield from (f"task {name}" for name in (run_batch.name, COMPLETE_TASK, WORK_TASK))
     yield from parameter_names("run_batch", run_batch.run)
 
 

@@ -42,7 +42,7 @@ class SettingsFile:
                 continue
             if option.multiple:
                 defaults[option.name] = [value] if isinstance(value, str) else value
-            else:
+            elif key != "model" or isinstance(value, str):  # only a worker takes several
                 defaults[option.name] = _single(key, value)
         return defaults
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from haloq.api.wire.errors import RequestError
 from haloq.worker.engine.checkpoints import Checkpoints
 from haloq.worker.engine.job import Job, Outcome
+from haloq.worker.engine.prompt_progress import PromptProgress
 from haloq.worker.engine.roster import Roster, rows_of
 from haloq.worker.engine.sampler import Sampler
 from haloq.worker.engine.scheduler import Scheduler, Step
@@ -63,6 +64,7 @@ class Engine:
         self._scheduler, self._seats, self._memory = scheduler, scheduler.seats, memory
         self._checkpoints, self._on_progress = checkpoints, on_progress
         self._roster = Roster(scheduler.seats, checkpoints, counters)
+        self.prompts = PromptProgress(self._roster, counters)
         self._sampler = Sampler(model.backend, model.layout.vocabulary, info.max_sequences)
 
     def step(self) -> list[Outcome]:
@@ -72,7 +74,8 @@ class Engine:
         if self.model.images:
             self.model.images.expect(self._roster.coming_images())
         if step := self._scheduler.next_step():
-            self._run(step, self.model)
+            with self.prompts.following(step):
+                self._run(step, self.model)
             if self._checkpoints:
                 self._checkpoints.save(self._seats.seated, only_due=True)
         elif self._roster.jobs:  # admission waits for memory, which is not a stall

@@ -1,155 +1,181 @@
-"""The worker's one loop, between Redis and the engine child."""
+"""The loop between a worker's tasks and its engine child. It keeps their leases, and gives them turns."""
 
 import logging
 import os
-import queue
 import secrets
-import signal
 import socket
 import time
+from collections.abc import Callable
+from contextlib import suppress
 
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import LeasedRequest, Leases
+from haloq.api.store.live import is_live, publish_deltas
+from haloq.api.store.pauses import paused_until
+from haloq.api.store.wakeups import listen_for_wakeups
 from haloq.api.wire.errors import StoreError
 from haloq.api.wire.results import Result
-from haloq.api.wire.status import Worker, WorkerState
-from haloq.monitoring.work import Vitals, WorkMetrics
+from haloq.monitoring.work import WorkMetrics
 from haloq.worker.service import messages
-from haloq.worker.service.engine_process import EngineEvent, Exited
+from haloq.worker.service.engine_process import Exited
 from haloq.worker.service.holdings import Holdings
+from haloq.worker.service.presence import Presence
+from haloq.worker.service.residency import Residency
 from haloq.worker.service.result_log import log_result
+from haloq.worker.service.shift import Claimed, Shift, Turn
+from haloq.worker.service.shifts import Shifts, start_in_thread
 from haloq.worker.service.supervisor import Supervisor
-from haloq.worker.service.wake_consumer import consume_wakeups
 
 HEARTBEAT_SECONDS = 0.5
 POLL_SECONDS = 2.0  # finds work whose wake-up was lost, and work that others handed back
 # A stop takes at most the checkpoint's time and one call to a Redis that does not answer.
 CHECKPOINT_SECONDS = 6.0
 REDIS_TIMEOUT_SECONDS = 3.0
-_RESULTS_PER_CALL = 32  # so that a call fits its timeout on a slow link
 _log = logging.getLogger(__name__)
 
 
 class Dispatcher:
+    """Other threads may call `open_shift`, `wake` and `request_stop`."""
+
     def __init__(self, supervisor: Supervisor) -> None:
-        self.id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
-        self._settings = settings = supervisor.settings
-        self._started_at = time.time()
+        self.host = socket.gethostname()
+        self.id = f"{self.host}-{os.getpid()}-{secrets.token_hex(2)}"
+        self.settings = settings = supervisor.settings
         # Nothing is retried within a call: the loop comes round again.
-        connection = Connection(settings.redis_url, REDIS_TIMEOUT_SECONDS, retries=0)
-        self._leases = Leases(connection, self.id, settings.names, settings.lease_seconds, settings.vision)
+        self._connection = connection = Connection(settings.redis_url, REDIS_TIMEOUT_SECONDS, retries=0)
+        self._leases = {
+            model: Leases(connection, self.id, model.names, settings.lease_seconds, model.vision, index == 0)
+            for index, model in enumerate(settings.models)
+        }
+        self._own_leases, *self._other_leases = self._leases.values()
         self._supervisor, self._events = supervisor, supervisor.events
         self._holdings = Holdings()
+        self.shifts = Shifts(lambda batch_id: start_in_thread(self.open_shift(batch_id)))
+        self.residency = Residency(supervisor, connection, self._leases)
+        self._presence = Presence(self.id, self.host, supervisor, self.residency, self._holdings, self.shifts)
         self._stop_at: float | None = None
-        self._told_state: WorkerState | None = None
+        self._paused_until: float | None = None
         self._outage: str | None = None
+        self._had_room = False
         self._renew_at = self._claim_at = self._reconnect_at = 0.0
-        self._busy_at = time.monotonic()
-        self.metrics = WorkMetrics(self._vitals(), settings.stall_seconds)
+        self.metrics = WorkMetrics(self._presence.vitals(), settings.stall_seconds)
 
-    def run(self) -> None:
-        """Until SIGTERM or SIGINT. Raises `HaloqError` if the model cannot be loaded."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._request_stop())
-        self._supervisor.tend()
-        consume_wakeups(self._settings.redis_url, self.id, self._wake)
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop_at is not None
+
+    def run(self, start_task: Callable[[str], None] | None = None) -> None:
+        """Until `request_stop`. Raises `HaloqError` if the model cannot be loaded.
+
+        `start_task` has a shift run for a batch. By default that is done in a plain thread.
+        """
+        self.shifts.start_task = start_task or self.shifts.start_task
+        listen_for_wakeups(self.settings.redis_url, self.wake)
         try:
-            while self._stop_at is None:
-                self._take_events(HEARTBEAT_SECONDS)
-                self._supervisor.tend()
-                self.metrics.vitals = self._vitals()
-                self._visit_redis()
+            while not self.is_stopping:
                 self._feed_engine()
+                self.shifts.collect(self._holdings)
+                self._visit_redis()
+                self.residency.tend(self._paused_until, self._priority_in_hand())
+                self._supervisor.tend()
+                self.shifts.end_idle(self._holdings.batch_ids)
+                self.metrics.vitals = self._presence.vitals()
+                self._take_events(HEARTBEAT_SECONDS)
         finally:
             self._shut_down()
 
-    def _record(self) -> Worker:
-        """What `status` and the metrics see of this worker."""
-        info = self._supervisor.info
-        return Worker(
-            id=self.id,
-            names=list(self._settings.names),
-            state=self._state(),
-            started_at=self._started_at,
-            context=info.context if info else None,
-            vision=self._settings.vision,
-            fingerprint=info.fingerprint if info else None,
-            backend=f"{info.backend} ({info.backend_reason})" if info else None,
-            requests=len(self._holdings),
-            problem=self._supervisor.problem,
-            counters=self._supervisor.counters | {"engine_restarts": self._supervisor.restarts},
-        )
+    def open_shift(self, batch_id: str, stays: bool = False) -> Shift:
+        """The caller must run it."""
+        shift = Shift(batch_id, stays, self._own_leases, self._events.put, self._count)
+        self._events.put(shift)
+        return shift
 
-    def _vitals(self) -> Vitals:
-        process = self._supervisor.process
-        return Vitals(self._record(), process.pid if process else None, self._supervisor.heard_at)
-
-    def _state(self) -> WorkerState:
-        if not self._supervisor.wanted:
-            return "unloaded"
-        if not self._supervisor.ready:
-            return "loading"
-        return "working" if self._holdings else "idle"
-
-    def _wake(self) -> None:
-        self._claim_at = 0.0
+    def wake(self) -> None:
+        self._claim_at = self._renew_at = 0.0
         self._events.put(None)
 
-    def _request_stop(self) -> None:
+    def request_stop(self) -> None:
         self._stop_at = self._stop_at or time.monotonic() + CHECKPOINT_SECONDS
         self._events.put(None)
 
     def _take_events(self, wait_seconds: float) -> None:
-        try:
-            event = self._events.get(timeout=wait_seconds)
-            while True:
-                if event is not None:
-                    self._handle(event)
-                event = self._events.get_nowait()
-        except queue.Empty:
-            return
+        for event in self._supervisor.next_events(wait_seconds):
+            match event:
+                case Shift():
+                    self.shifts.add(event)
+                case Claimed():
+                    self._receive(event)
+                case messages.Ready() | messages.Failed() | messages.Report() | Exited():
+                    self._hear(event)
 
-    def _handle(self, event: EngineEvent) -> None:
+    def _receive(self, claim: Claimed) -> None:
+        self.shifts.end_turn(claim.batch_id)
+        self._claim_at = 0.0
+        if self._supervisor.ready and claim.turn.leases is self._leases[self._supervisor.model]:
+            self._holdings.add(claim.requests)
+        else:
+            self._holdings.returned += [(request, None) for request in claim.requests]
+
+    def _hear(self, event: messages.FromEngine | Exited) -> None:
         crash = self._supervisor.observe(event)
         match event:
             case messages.Ready():
-                self._claim_at, self._busy_at = 0.0, time.monotonic()
+                self._claim_at = 0.0
+                self.residency.note_load()
             case messages.Report(received=received, waiting=waiting, answers=answers):
+                if event.deltas and not self._outage:
+                    with suppress(StoreError):  # the result has the whole text
+                        publish_deltas(self._connection, event.deltas)
                 self._holdings.note_begun(received - waiting)
                 for part_answer in event.part_answers:
                     self._holdings.answer_part(*part_answer)
                 for answer in answers:
                     self._claim_at = 0.0
-                    if answer.needed_context and not self._settings.alone:
+                    if answer.needed_context and not self.settings.alone:
                         self._holdings.leave_for_larger_worker(answer.ticket, answer.needed_context)
                     else:
                         self._holdings.answer(answer.ticket, answer.result)
             case Exited():
                 self._holdings.hand_back(crash)
+                self._renew_at = 0.0
+
+    def _feed_engine(self) -> None:
+        if self._supervisor.ready and (taken := self._holdings.take_for_engine()):
+            assignments = [
+                messages.Assignment(each.ticket, each.packed, each.submitted_at, each.part_answers)
+                for each in taken
+            ]
+            self._supervisor.send(messages.Work(assignments))
 
     def _visit_redis(self) -> None:
         if time.monotonic() < self._reconnect_at:
             return
         try:
-            self._renew()  # before storing, which a full Redis refuses
-            self._settle()
-            self._renew()  # a worker that has turned idle says so before it looks, or it could miss a wake-up
-            self._look_for_work()
+            if time.monotonic() >= self._renew_at or self._presence.has_changed:
+                self._beat()
+            trouble = next((shift.trouble for shift in self.shifts if shift.trouble), None)
+            if not trouble:
+                self._look_for_work()
         except StoreError as error:
-            if self._outage is None:
-                _log.warning("%s. The worker keeps what it has, and goes on trying", error)
-            self._outage, self._reconnect_at = str(error), time.monotonic() + HEARTBEAT_SECONDS
-        else:
-            if self._outage is not None:
-                _log.info("Redis answers again")
-            self._outage = None
+            trouble, self._reconnect_at = str(error), time.monotonic() + HEARTBEAT_SECONDS
+        if trouble and not self._outage:
+            _log.warning("%s. The worker keeps what it has, and goes on trying", trouble)
+        elif self._outage and not trouble:
+            _log.info("Redis answers again")
+        self._outage = trouble
 
-    def _renew(self) -> None:
-        if time.monotonic() < self._renew_at and self._state() == self._told_state:
-            return
-        record = self._record()
-        lost = self._leases.renew(self._holdings.leases, record)
-        self._told_state, self._renew_at = record.state, time.monotonic() + HEARTBEAT_SECONDS
+    def _beat(self) -> None:
+        self._renew_at = time.monotonic() + HEARTBEAT_SECONDS  # first, so that a wake-up meanwhile is kept
+        self._paused_until = paused_until(self._connection, self.id, self.host)
+        self.residency.tend(self._paused_until, self._priority_in_hand())
+        self.residency.look(self._priority_in_hand())
+        lost = self._own_leases.renew(
+            self._holdings.leases.union(*(shift.leases for shift in self.shifts)),
+            self._presence.announce(),
+            prefills=self._presence.prefills(),
+            claiming=self.shifts.slow_claims,
+            other_models=self._other_leases,
+        )
         if tickets := self._holdings.forget(lost):
             _log.info(
                 "dropping %d requests: their batch has ended, or their lease ran out",
@@ -159,68 +185,53 @@ class Dispatcher:
             self._supervisor.send(messages.Cancel(tickets))
             self._claim_at = 0.0
 
-    def _settle(self) -> None:
-        if parts := self._holdings.answered_parts:
-            self._leases.keep_parts(parts)
-            parts.clear()
-        if returned := self._holdings.returned:
-            self._leases.release(returned)
-            returned.clear()
-        while answered := self._holdings.answered[:_RESULTS_PER_CALL]:
-            for (request, result), stored in zip(answered, self._leases.finish(answered), strict=True):
-                if stored:
-                    self._report(request, result)
-            del self._holdings.answered[: len(answered)]
+    def _look_for_work(self) -> None:
+        now, info = time.monotonic(), self._supervisor.info
+        if not (info and self._supervisor.ready) or self.is_stopping:
+            return
+        room = None if self.residency.next_model else self._holdings.room(info, self.settings.held_bytes)
+        live_room = (self._holdings.live_room() or room) if self.shifts.may_offer(live=True) else None
+        room = room if self.shifts.may_offer(live=False) else None
+        is_due, self._had_room = now >= self._claim_at or (room and not self._had_room), room is not None
+        if not (is_due and (room or (live_room and not self.settings.alone))):
+            return
+        self._claim_at = now + POLL_SECONDS  # before the call, so that a wake-up during it is kept
+        leases = self._leases[self._supervisor.model]
+        batch = leases.next_batch(info.context)
+        if batch and (allowed := live_room if is_live(batch.id) else room):
+            self.shifts.offer(batch.id, Turn(leases, info.context, allowed, batch.priority))
 
-    def _report(self, request: LeasedRequest, result: Result) -> None:
+    def _priority_in_hand(self) -> int | None:
+        in_hand = self._holdings.batch_ids
+        return max((shift.priority for shift in self.shifts if shift.batch_id in in_hand), default=None)
+
+    def _count(self, request: LeasedRequest, result: Result) -> None:
         seconds = time.monotonic() - request.leased_at
         self.metrics.count(result, time.time() - seconds - request.submitted_at, seconds)
         log_result(request.batch_id, result, seconds)
 
-    def _look_for_work(self) -> None:
-        now, info = time.monotonic(), self._supervisor.info
-        if info is None or now < self._claim_at or self._stop_at:
-            return
-        if not self._supervisor.ready:
-            self._claim_at = now + POLL_SECONDS
-            if self._settings.idle_unload_seconds is not None and self._supervisor.process is None:
-                self._supervisor.wanted = self._leases.has_work(info.context)
-            return
-        while room := self._holdings.room(info, self._settings.held_bytes):
-            self._claim_at = now + POLL_SECONDS  # before the call, so that a wake-up during it is kept
-            if not (claimed := self._leases.claim(info.context, *room)):
-                return
-            self._claim_at = 0.0
-            self._holdings.add(claimed)
-
-    def _feed_engine(self) -> None:
-        if not self._supervisor.ready:
-            return
-        if taken := self._holdings.take_for_engine():
-            assignments = [
-                messages.Assignment(each.ticket, each.packed, each.submitted_at, each.part_answers)
-                for each in taken
-            ]
-            self._supervisor.send(messages.Work(assignments))
-        patience_seconds = self._settings.idle_unload_seconds
-        if self._holdings:
-            self._busy_at = time.monotonic()
-        elif patience_seconds is not None and time.monotonic() - self._busy_at > patience_seconds:
-            _log.info("no work: unloading the model")
-            self._supervisor.unload()
-
     def _shut_down(self) -> None:
-        deadline = self._stop_at or time.monotonic()
+        deadline = self._stop_at = self._stop_at or time.monotonic()
         if self._supervisor.process and not self._holdings:
-            self._supervisor.process.kill()  # it has nothing to save, and may be deep in a load
+            self._supervisor.process.kill()  # it has nothing to save
         self._supervisor.unload()
         while self._supervisor.process and (left_seconds := deadline - time.monotonic()) > 0:
             self._take_events(left_seconds)
         if self._supervisor.process:
             self._supervisor.process.kill()
-        self._holdings.hand_back()
         try:
-            self._settle()
-            self._leases.sign_off()
+            self._hand_everything_back(time.monotonic() + REDIS_TIMEOUT_SECONDS)
+            self._own_leases.sign_off()
         except StoreError as error:
             _log.warning("%s. The leases will run out by themselves", error)
+
+    def _hand_everything_back(self, deadline: float) -> None:
+        while True:
+            self._holdings.hand_back()
+            self.shifts.collect(self._holdings)
+            self.shifts.end_idle((), even_those_that_stay=True)
+            if not (left := list(self.shifts)):
+                return
+            if (left_seconds := deadline - time.monotonic()) <= 0:
+                raise StoreError(left[0].trouble or f"Redis at {self._connection.address} is too slow")
+            self._take_events(left_seconds)

@@ -189,8 +189,9 @@ class _Child:
         in_engine = max(counters.waiting_jobs if counters else 0, self._submitted_since_step)
         waiting = len(self._arrived) + min(in_engine, len(self._running) + len(self._documents))
         parts, self._documents.answered_parts = self._documents.answered_parts, []
+        prompts = self._engine.prompts.unread() if self._engine else {}
         self._pipe.send(
-            messages.Report(counters, self._received, waiting, self._answers, parts, self._deltas)
+            messages.Report(counters, self._received, waiting, self._answers, parts, self._deltas, prompts)
         )
         self._answers, self._deltas, self._reported_at = [], [], time.monotonic()
 

@@ -4,7 +4,8 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from haloq.api.store.leases import LeasedRequest
-from haloq.api.store.records import PackedRequest, unfinished_result
+from haloq.api.store.live import is_live
+from haloq.api.store.records import unfinished_result
 from haloq.api.wire.results import Failure, Result
 from haloq.worker.memory.counters import EngineInfo
 
@@ -12,6 +13,7 @@ from haloq.worker.memory.counters import EngineInfo
 # each of them runs alone, so that only the culprit goes on collecting strikes.
 STRIKES_TO_ISOLATE = 2
 STRIKES_TO_FAIL = 5
+_LIVE_REQUESTS, _LIVE_BYTES = 16, 16 * 2**20  # beyond the room for batches
 
 
 class Holdings:
@@ -20,10 +22,10 @@ class Holdings:
         self._sent: dict[str, LeasedRequest] = {}  # by ticket, oldest first
         self._sent_count = 0
         self._begun_count = 0
-        # These wait for Redis. Whoever has told it clears them.
+        # These wait for Redis. Whoever takes them on clears them.
         self.answered: list[tuple[LeasedRequest, Result]] = []
         self.returned: list[tuple[LeasedRequest, int | None]] = []
-        self.answered_parts: list[tuple[PackedRequest, str, str]] = []
+        self.answered_parts: list[tuple[LeasedRequest, str, str]] = []
 
     def __len__(self) -> int:
         return len(self._unsent) + len(self._sent)
@@ -32,6 +34,17 @@ class Holdings:
     def leases(self) -> set[str]:
         settled = [*(request for request, _ in self.answered), *(request for request, _ in self.returned)]
         return {request.lease for request in (*self._unsent, *self._sent.values(), *settled)}
+
+    @property
+    def batch_ids(self) -> set[str]:
+        return {request.batch_id for request in (*self._unsent, *self._sent.values())}
+
+    def live_room(self) -> tuple[int, int, int] | None:
+        """As `room`, for live calls, which do not wait for it."""
+        live = [each.packed for each in (*self._unsent, *self._sent.values()) if is_live(each.lease)]
+        requests = _LIVE_REQUESTS - len(live)
+        size_bytes = _LIVE_BYTES - sum(len(each.record) for each in live)
+        return (requests, 2**30, size_bytes) if min(requests, size_bytes) > 0 else None
 
     def room(self, engine: EngineInfo, most_bytes: int) -> tuple[int, int, int] | None:
         """How many more requests, prompt tokens and stored bytes to lease.
@@ -75,7 +88,7 @@ class Holdings:
 
     def answer_part(self, ticket: str, name: str, answer: str) -> None:
         if request := self._sent.get(ticket):
-            self.answered_parts.append((request.packed, name, answer))
+            self.answered_parts.append((request, name, answer))
 
     def leave_for_larger_worker(self, ticket: str, needed_context: int) -> None:
         if request := self._sent.pop(ticket, None):

@@ -18,7 +18,7 @@ def start_logging() -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("haloq").setLevel(logging.INFO)
-    # Celery only carries wake-ups, and the worker itself reports an outage of Redis.
+    # Celery's logs quote the arguments of tasks, and the worker itself reports an outage of Redis.
     for name in ("celery", "kombu"):
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)
 

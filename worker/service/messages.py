@@ -1,7 +1,7 @@
 """What the worker and its engine child say to each other. The child first gets a `Load`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from haloq.api.store.records import PackedRequest
 from haloq.api.wire.deltas import Delta
@@ -71,6 +71,8 @@ class Report:
     answers: list[Answer]
     part_answers: Sequence[tuple[str, str, str]] = ()  # the ticket, the name of a part, and its answer
     deltas: Sequence[tuple[str, Sequence[Delta]]] = ()  # of streamed live calls, by ticket
+    # Of each prompt that is not yet read, by ticket: the tokens that are done, and all of them.
+    prompts: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
 
 ToEngine = Load | Work | Cancel | Stop

@@ -3,6 +3,9 @@
 import logging
 import queue
 import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,10 +14,12 @@ from haloq.worker.memory.counters import Counters, EngineInfo
 from haloq.worker.service import messages
 from haloq.worker.service.children import describe_exit
 from haloq.worker.service.engine_process import EngineEvent, EngineProcess, Exited
-from haloq.worker.service.settings import WorkerSettings
+from haloq.worker.service.settings import ServedModel, WorkerSettings
 
 MOST_FAILED_LOADS = 5
 LONGEST_PAUSE_SECONDS = 30.0
+_UNLOAD_SECONDS = 60.0  # for its checkpoint, after which an engine is ended without
+_MEMORY_WAIT_SECONDS = 2.0  # less may just be the gap before a step
 # The fields of `Counters` that end with their engine. The others go on over a restart.
 _LEVELS = ("waiting_jobs", "running_sequences", "expert_slots", "ledger_bytes")
 _log = logging.getLogger(__name__)
@@ -23,19 +28,33 @@ _log = logging.getLogger(__name__)
 class Supervisor:
     def __init__(self, settings: WorkerSettings, first: EngineProcess | None = None) -> None:
         self.settings = settings
-        # The main thread must give each to `observe`. None only wakes that thread.
-        self.events: queue.SimpleQueue[EngineEvent | None] = queue.SimpleQueue()
+        # The engine's events, which must go to `observe`, and whatever else is to wake the same thread.
+        self.events: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._first = first  # started ahead, so that its imports overlap ours
         self.process: EngineProcess | None = None
-        self.info: EngineInfo | None = None  # of the latest engine that loaded
+        self.model = settings.models[0]  # the one that is wanted, or was last
+        self.infos: dict[ServedModel, EngineInfo] = {}  # of the latest engine that loaded each
+        self.prompts: Mapping[str, tuple[int, int]] = {}
         self.ready = False
         self.wanted = True
-        self.problem: str | None = None
         self.restarts = 0
+        self.heard_at = self.load_seconds = self._began_at = self._seated_at = 0.0
+        self._kill_at: float | None = None  # set while the engine is told to stop
         self._last_word: messages.Failed | None = None
-        self.heard_at = self._start_at = 0.0
-        self._failed_loads = 0
+        self._problems: dict[ServedModel, str] = {}
+        self._start_at: dict[ServedModel, float] = {}
+        self._failed_loads: Counter[ServedModel] = Counter()
         self._earlier, self._latest = asdict(Counters()), Counters()
+
+    @property
+    def info(self) -> EngineInfo | None:
+        return self.infos.get(self.model)
+
+    @property
+    def problem(self) -> str | None:
+        several = len(self.settings.models) > 1
+        found = [f"{model.names[0]}: {text}" if several else text for model, text in self._problems.items()]
+        return ". ".join(found) or None
 
     @property
     def counters(self) -> dict[str, Any]:
@@ -45,42 +64,76 @@ class Supervisor:
             for name, value in vars(self._latest).items()
         }
 
+    @property
+    def has_stepped(self) -> bool:
+        return bool(self._latest.sweeps or self._latest.decode_steps)
+
+    @property
+    def waits_for_memory(self) -> bool:
+        return self.ready and self.heard_at - self._seated_at > _MEMORY_WAIT_SECONDS
+
+    def next_events(self, wait_seconds: float) -> Iterator[object]:
+        """Those that are there, or else the first that comes in time."""
+        with suppress(queue.Empty):
+            yield self.events.get(timeout=wait_seconds)
+            for _ in range(self.events.qsize()):
+                yield self.events.get_nowait()
+
     def tend(self) -> None:
         """Call this often, after the events that were waiting have been observed."""
         now = time.monotonic()
         if self.process is None:
-            if self.wanted and now >= self._start_at:
+            if self.wanted and self.may_load(self.model):
                 # Later loads keep the first one's context, and wait for room rather than shrink it.
-                engine = self.settings.engine
+                engine = self.model.engine
                 engine = replace(engine, context=self.info.context) if self.info else engine
-                load = messages.Load(engine, self.settings.names[0])
                 self.process, self._first = self._first or EngineProcess(), None
-                self.process.begin(load, self.events.put)
-                self.heard_at, self._last_word = now, None
-        elif now - self.heard_at > self.settings.stall_seconds:
+                self.process.begin(messages.Load(engine, self.model.names[0]), self.events.put)
+                self.heard_at, self._began_at, self._last_word = now, now, None
+        elif now - self.heard_at > self.settings.stall_seconds and self.events.empty():
             self._last_word = messages.Failed(
                 f"the engine made no progress for {self.settings.stall_seconds:g} seconds"
             )
             self.heard_at = now
+            self.process.kill()
+        elif self._kill_at and now > self._kill_at:
             self.process.kill()
 
     def send(self, message: messages.ToEngine) -> None:
         if self.process:
             self.process.send(message)
 
+    def may_load(self, model: ServedModel) -> bool:
+        """Not for a while after it has failed to."""
+        return time.monotonic() >= self._start_at.get(model, 0.0)
+
+    def load(self, model: ServedModel) -> None:
+        """Once the engine of any other model has saved its work and ended."""
+        if model != self.model:
+            self.unload()
+        self.model, self.wanted = model, True
+
     def unload(self) -> None:
+        if self.process and not self._kill_at:
+            self._kill_at = time.monotonic() + _UNLOAD_SECONDS
+            # One that is not ready has nothing to save, and may be deep in a load.
+            self.process.send(messages.Stop()) if self.ready else self.process.kill()
         self.wanted = self.ready = False
-        self.send(messages.Stop())
 
     def observe(self, event: EngineEvent) -> str | None:
         """Says why, if the engine has crashed. Raises `HaloqError` if it will never load."""
         self.heard_at = time.monotonic()
         match event:
-            case messages.Ready(info):
-                self.info, self.ready, self.problem, self._failed_loads = info, self.wanted, None, 0
-                _log.info("ready: context %d, serving %s", info.context, ", ".join(self.settings.names))
+            case messages.Ready(info) if not self._kill_at:
+                self.infos[self.model], self.ready = info, True
+                self.load_seconds, self._seated_at = self.heard_at - self._began_at, self.heard_at
+                self._problems.pop(self.model, None)
+                del self._failed_loads[self.model]
+                _log.info("ready: context %d, serving %s", info.context, ", ".join(self.model.names))
             case messages.Report(counters) if counters:
-                self._latest = counters
+                self._latest, self.prompts = counters, event.prompts
+                if counters.running_sequences or not counters.waiting_jobs:
+                    self._seated_at = self.heard_at
             case messages.Failed():
                 self._last_word = event
             case Exited(status):
@@ -89,22 +142,25 @@ class Supervisor:
 
     def _after_exit(self, status: int) -> str | None:
         was_ready, self.ready, self.process = self.ready, False, None
-        self._earlier, self._latest = self.counters, Counters()
-        if status == 0 or not self.wanted:
+        was_told, self._kill_at = self._kill_at is not None, None
+        self._earlier, self._latest, self.prompts = self.counters, Counters(), {}
+        if status == 0 or was_told:
             return None
         word = self._last_word
-        self.problem = word.message if word else f"the engine ended with {describe_exit(status)}"
+        problem = word.message if word else f"the engine ended with {describe_exit(status)}"
+        self._problems[self.model] = problem
         if was_ready:
             self.restarts += 1
-            _log.warning("%s: starting it again", self.problem)
-            return self.problem
-        self._failed_loads += 1
+            _log.warning("%s: starting it again", problem)
+            return problem
+        self._failed_loads[self.model] += 1
+        failures = self._failed_loads[self.model]
         # The first load tells the operator at once. Later, memory or the GPU may be in use for a while.
-        refused_at_once = word is not None and self.info is None
-        out_of_tries = self._failed_loads >= MOST_FAILED_LOADS and not (word and word.may_pass)
-        if refused_at_once or out_of_tries:
+        refused_at_once = word is not None and not self.infos
+        out_of_tries = failures >= MOST_FAILED_LOADS and not (word and word.may_pass)
+        if refused_at_once or (out_of_tries and not self.infos.keys() - {self.model}):
             raise HaloqError(self.problem)
-        pause_seconds = min(0.25 * 2 ** min(self._failed_loads, 10), LONGEST_PAUSE_SECONDS)
-        self._start_at = time.monotonic() + pause_seconds
+        pause_seconds = min(0.25 * 2 ** min(failures, 10), LONGEST_PAUSE_SECONDS)
+        self._start_at[self.model] = time.monotonic() + pause_seconds
         _log.warning("cannot load the model, and will try again in %g s: %s", pause_seconds, self.problem)
         return None

@@ -1,16 +1,24 @@
--- Leases requests of one batch: the highest in priority, and among equals the one served longest ago.
--- Returns nothing if no request suits the worker. With no room for requests, it only tells whether one does.
+-- Leases requests of `batch`, or else of the highest in priority, and among equals the one served longest ago.
+-- Returns nothing if no request suits the worker. With no room for requests, it returns the id and priority.
 
 local function fitting_oversize(id, queue, limit)
   return call('ZRANGEBYSCORE', batch_key(id, 'oversize:' .. queue), '-inf', args.context, 'LIMIT', 0, limit)
 end
 
+local function has_fitting(id, queue)
+  return call('EXISTS', batch_key(id, 'pending:' .. queue)) == 1 or fitting_oversize(id, queue, 1)[1]
+end
+
 local function first_in_line(queue)
   local ready, rank = 'haloq:ready:' .. queue, 0
+  if args.batch then
+    local turn = call('ZSCORE', ready, args.batch)
+    return turn and has_fitting(args.batch, queue) and args.batch, tonumber(turn)
+  end
   while true do
     local id, turn = unpack(call('ZRANGE', ready, rank, rank, 'WITHSCORES'))
     if not id then return end
-    if call('EXISTS', batch_key(id, 'pending:' .. queue)) == 1 or fitting_oversize(id, queue, 1)[1] then
+    if has_fitting(id, queue) then
       return id, tonumber(turn)
     elseif call('EXISTS', batch_key(id, 'oversize:' .. queue)) == 1 then
       rank = rank + 1
@@ -30,8 +38,8 @@ for _, name in ipairs(args.queues) do
   local candidate, turn = first_in_line(name)
   if candidate and (not id or turn < best_turn) then id, queue, best_turn = candidate, name, turn end
 end
-if not id or (args.only_live and not call('ZSCORE', LIVE, id)) then return false end
-if args.requests == 0 then return true end
+if not id then return false end
+if args.requests == 0 then return { id, field(id, 'priority') } end
 
 local number = call('INCR', 'haloq:fence')
 local lease = id .. ':' .. string.format('%d', number) .. ':' .. args.worker

@@ -9,7 +9,7 @@ local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
 local BATCHES, LEASES, DEADLINES = 'haloq:batches', 'haloq:leases', 'haloq:deadlines'
-local LINE_PARTS = { 'requests', 'routes', 'results', 'payloads', 'payload_uses', 'deltas' }
+local LINE_PARTS = { 'requests', 'routes', 'results', 'payloads', 'payload_uses', 'deltas', 'prefills' }
 local TURNS_PER_PRIORITY = 1e12
 local LIVE, LIVE_PRIORITY = 'haloq:live', 200
 
@@ -46,10 +46,11 @@ local function expire_later(id)
   for_each_key(id, function(key) call('EXPIRE', key, seconds) end)
 end
 
--- Shows a batch to the workers that serve a queue. It is first in line among batches of its priority.
+-- Shows a batch to the workers that serve a queue. Among its priority, it goes before the one served last.
 local function offer(id, queue)
   if field(id, 'status') == 'in_progress' then
-    call('ZADD', 'haloq:ready:' .. queue, 'NX', -field(id, 'priority') * TURNS_PER_PRIORITY, id)
+    local turn = (call('GET', 'haloq:fence') or 0) - 0.5 - field(id, 'priority') * TURNS_PER_PRIORITY
+    call('ZADD', 'haloq:ready:' .. queue, 'NX', string.format('%.1f', turn), id)
   end
 end
 
@@ -108,9 +109,9 @@ local function hand_back(lease, request, route)
   offer(batch_of(lease), route.queue)
 end
 
--- That a live call has come or gone. Workers also look by themselves, so Redis may forbid it.
+-- That a live call has come, or that work is no longer wanted. Workers also look by themselves, so Redis may forbid it.
 local function tell_workers()
-  redis.pcall('PUBLISH', LIVE, '')
+  redis.pcall('PUBLISH', 'haloq:wake', '')
 end
 
 -- Results stay. Unfinished requests stay too, in no queue, for a retry.
@@ -120,17 +121,15 @@ local function stop(id, status)
     call('ZREM', LEASES, lease)
     call('DEL', lease_key(lease))
   end
-  call('DEL', batch_key(id, 'leased'))
+  call('DEL', batch_key(id, 'leased'), batch_key(id, 'prefills'))
   for _, queue in ipairs(call('SMEMBERS', batch_key(id, 'queues'))) do
     call('ZREM', 'haloq:ready:' .. queue, id)
     call('UNLINK', batch_key(id, 'pending:' .. queue), batch_key(id, 'oversize:' .. queue))
   end
   call('HSET', batch_key(id), 'status', status, 'finished_at', now)
   call('SREM', 'haloq:active', id)
-  if call('ZREM', LIVE, id) == 1 then
-    call('XADD', batch_key(id, 'deltas'), '*', 'end', status)
-    if status ~= 'completed' then tell_workers() end
-  end
+  if call('ZREM', LIVE, id) == 1 then call('XADD', batch_key(id, 'deltas'), '*', 'end', status) end
+  if status ~= 'completed' then tell_workers() end
   expire_later(id)
 end
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from haloq.api.store.wakeups import WAKE_TASK, celery_app
+from haloq.api.store.broker import WAKE_TASK, celery_app
 from support.flaky_link import FlakyLink
 from support.service import chat_line, store_of, wait_until
 

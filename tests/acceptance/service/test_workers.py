@@ -7,7 +7,7 @@ import time
 import pytest
 
 from haloq.api import Client, HaloqError
-from haloq.api.store.wakeups import WAKE_TASK, celery_app
+from haloq.api.store.broker import WAKE_TASK, celery_app
 from haloq.worker.service.holdings import STRIKES_TO_FAIL
 from support.flaky_link import FlakyLink
 from support.models import tiny_model

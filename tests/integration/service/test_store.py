@@ -139,7 +139,7 @@ def test_a_request_too_long_for_one_worker_waits_for_a_larger_one(client):
     small.renew()
     small.leases.release([(small.claim()[0], 700)])
     client.submit([chat_line("later")])
-    assert ids(small.claim()) == ["later"] and not small.leases.has_work(699)
+    assert ids(small.claim()) == ["later"] and not small.leases.next_batch(699)
     (obstacle,) = client.status(batch.id).obstacles(client.workers())
     assert "700 tokens" in obstacle and "largest is 100" in obstacle
     assert ids(large.claim()) == ["r0"]

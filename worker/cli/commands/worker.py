@@ -1,8 +1,9 @@
 """`haloq worker`."""
 
 import logging
-from dataclasses import replace
-from typing import Annotated
+import os
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,22 +14,45 @@ from haloq.worker.cli.service_options import CheckpointOptions, RedisUrl, model_
 from haloq.worker.cli.units import parse_duration
 from haloq.worker.settings import EngineSettings
 
+if TYPE_CHECKING:
+    from haloq.worker.service.hours import Hours
+    from haloq.worker.service.settings import ServedModel
+
 LEAST_SECONDS = 2.0
+_LIVE_SEQUENCES = 8
 
 app = typer.Typer()
+
+
+@dataclass(frozen=True)
+class EngineOptionsForSeveral(EngineOptions):
+    model: Annotated[  # type: ignore[assignment]
+        list[str],
+        setting("model", "A GGUF file, a folder, or hf:OWNER/REPO[/FILE]. May repeat.", metavar="M"),
+    ]
 
 
 @app.command()
 @with_option_groups
 def worker(
+    invocation: typer.Context,
     redis: RedisUrl,
-    engine: EngineOptions,
+    engine: EngineOptionsForSeveral,
     checkpoints: CheckpointOptions,
     name: Annotated[
-        list[str] | None, setting("name", "Another name that requests may give as `model`. May repeat.")
+        list[str] | None, setting("name", "Another name for the first model. May repeat.")
     ] = None,
     idle_unload: Annotated[
         str | None, setting("idle-unload", "Free the memory after so long without work.", metavar="TIME")
+    ] = None,
+    swap_after: Annotated[
+        str, setting("swap-after", "The least time for which a model with work stays.", metavar="TIME")
+    ] = "60s",
+    hours: Annotated[
+        str | None, setting("hours", "Work only then, as in 'mon-fri 19:00-07:00, sat-sun'.", metavar="TIMES")
+    ] = None,
+    timezone: Annotated[
+        str | None, setting("timezone", "Of --hours. By default this machine's.", metavar="ZONE")
     ] = None,
     lease: Annotated[
         str, setting("lease", "How long others wait for this worker if it dies.", metavar="TIME")
@@ -47,6 +71,8 @@ def worker(
     from haloq.api.store.connection import Connection
     from haloq.monitoring.host import cgroup_memory, host_memory
     from haloq.worker.cli.listening import listen
+    from haloq.worker.service.celery_worker.intake import MOST_BYTES
+    from haloq.worker.service.celery_worker.worker import run_worker
     from haloq.worker.service.dispatcher import Dispatcher
     from haloq.worker.service.exporter import worker_routes
     from haloq.worker.service.logs import start_logging
@@ -57,18 +83,26 @@ def worker(
     if min(lease_seconds, stall_seconds) < LEAST_SECONDS:
         raise HaloqError(f"--lease and --stall-timeout must be at least {LEAST_SECONDS:g} seconds")
     idle_unload_seconds = None if idle_unload is None else parse_duration(idle_unload)
+    swap_seconds, working_hours = parse_duration(swap_after), _hours(hours, timezone)
     start_logging()
     connection = Connection(redis, retries=10)  # Redis may be starting too
     warn_about(connection)
     held_bytes = min(memory.total_bytes for memory in (host_memory(), cgroup_memory()) if memory) // 256
-    other_bytes = PROCESS_BYTES + 2 * held_bytes + connection.local_growth_bytes()
+    other_bytes = PROCESS_BYTES + 2 * (held_bytes + 2 * MOST_BYTES) + connection.local_growth_bytes()
     connection.close()
-    engine_settings = replace(checkpoints.applied_to(engine.settings()), other_processes_bytes=other_bytes)
+    shared = {"other_processes_bytes": other_bytes, "live_sequences": _LIVE_SEQUENCES}
+    first, *others = (
+        replace(model, engine=replace(checkpoints.applied_to(model.engine), **shared))
+        for model in _served_models(invocation, engine, name or [])
+    )
     settings = WorkerSettings(
         redis_url=redis,
-        engine=engine_settings,
-        names=tuple(dict.fromkeys([*model_names(engine.model), *(name or [])])),
-        vision=_has_vision(engine_settings),
+        engine=first.engine,
+        names=first.names,
+        vision=first.vision,
+        other_models=tuple(others),
+        swap_seconds=swap_seconds,
+        hours=working_hours,
         held_bytes=held_bytes,
         lease_seconds=lease_seconds,
         stall_seconds=stall_seconds,
@@ -79,7 +113,37 @@ def worker(
         listener, url = listen(metrics_host, metrics_port)
         worker_routes(settings, dispatcher.metrics).serve(listener)
         logging.getLogger(__name__).info("metrics are at %s/metrics", url)
-    dispatcher.run()
+    run_worker(dispatcher)
+
+
+def _hours(hours: str | None, timezone: str | None) -> "Hours | None":
+    from tzlocal import get_localzone_name
+
+    from haloq.api.schedules.timetable import time_zone
+    from haloq.worker.service.hours import Hours
+
+    return Hours.parse(hours, time_zone(timezone or get_localzone_name() or "UTC")) if hours else None
+
+
+def _served_models(
+    invocation: typer.Context, options: EngineOptionsForSeveral, more_names: list[str]
+) -> list["ServedModel"]:
+    """`--name` and `--vision` are the first model's. A name that two of them would have is the earlier's."""
+    from haloq.worker.service.settings import ServedModel
+
+    source = invocation.get_parameter_source("model")
+    # The variable names one model, whose path may have spaces.
+    models = [os.environ["HALOQ_MODEL"]] if source and source.name == "ENVIRONMENT" else options.model
+    served: list[ServedModel] = []
+    for model in models:
+        taken = {name for earlier in served for name in earlier.names}
+        names = [name for name in (*model_names(model), *([] if served else more_names)) if name not in taken]
+        if not names:
+            raise HaloqError(f"--model {model} is given twice")
+        own = vars(options) | {"model": model, "vision": None if served else options.vision}
+        engine = EngineOptions(**own).settings()
+        served.append(ServedModel(engine, tuple(dict.fromkeys(names)), _has_vision(engine)))
+    return served
 
 
 def _has_vision(settings: EngineSettings) -> bool:

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import signal
 import sys
 
 from haloq.worker.service.engine_process import EngineProcess
@@ -21,12 +22,15 @@ def main() -> None:
     supervisor.tend()
     from haloq.worker.service.dispatcher import Dispatcher
 
+    # Nobody else can reach a run's Redis, so its shifts are plain threads, and Celery is never loaded.
+    dispatcher = Dispatcher(supervisor)
+    signal.signal(signal.SIGTERM, lambda *_: dispatcher.request_stop())
     try:
-        Dispatcher(supervisor).run()
+        dispatcher.run()
     except HaloqError as error:
         sys.stdout.buffer.write(str(error).encode(errors="replace"))
         sys.exit(EXIT_REFUSED)
-    os._exit(0)  # the run is waiting, and tearing down Celery's modules would only take time
+    os._exit(0)  # the run is waiting, and tearing down modules would only take time
 
 
 if __name__ == "__main__":

@@ -1,0 +1,34 @@
+"""How far the engine is with each prompt, also in the middle of a sweep."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from haloq.worker.engine.roster import Roster
+from haloq.worker.engine.scheduler import Run, Step
+from haloq.worker.memory.counters import Counters
+
+
+class PromptProgress:
+    def __init__(self, roster: Roster, counters: Counters) -> None:
+        self._roster, self._counters = roster, counters
+        self._runs: list[Run] = []
+        self._tokens_before = 0
+
+    @contextmanager
+    def following(self, step: Step) -> Iterator[None]:
+        self._runs, self._tokens_before = step.runs, self._counters.prefill_tokens
+        try:
+            yield
+        finally:
+            self._runs = []
+
+    def unread(self) -> dict[str, tuple[int, int]]:
+        """The tokens done and in all, by job. A sweep goes by layers, so its prompts advance together."""
+        swept_tokens = sum(run.prompt_tokens for run in self._runs)
+        share = min((self._counters.prefill_tokens - self._tokens_before) / max(swept_tokens, 1), 1)
+        reached = {run.sequence: run.start + int(share * run.prompt_tokens) for run in self._runs}
+        found = {}
+        for job_id, (first, *_) in self._roster.jobs.items():
+            if (done := reached.get(first, first.position)) < len(first.job.prompt):
+                found[job_id] = (done, len(first.job.prompt))
+        return found

@@ -1,0 +1,1 @@
+"""`haloq worker` as a Celery worker: its bootsteps, its tasks and its pool."""

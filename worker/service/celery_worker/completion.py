@@ -1,0 +1,146 @@
+"""The task `haloq.complete`: one input line becomes a batch of one, and its output line is the result."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from celery import Task, states
+from celery.exceptions import Ignore, TimeLimitExceeded
+from celery.worker import state as worker_state
+from redis import RedisError
+
+from haloq.api.sources.jsonl import JsonlSource
+from haloq.api.store.batches import Batches, Line
+from haloq.api.store.leases import live_workers
+from haloq.api.store.records import PackedRequest
+from haloq.api.store.routes import Router
+from haloq.api.store.wakeups import wake_workers
+from haloq.api.wire.errors import HaloqError, NotFoundError, StoreError
+from haloq.api.wire.results import Result
+from haloq.api.wire.source import BadLine, Request
+from haloq.worker.service.celery_worker.intake import MOST_TASKS, Intake
+from haloq.worker.service.dispatcher import Dispatcher
+from haloq.worker.service.shift import Shift
+
+_RETRY_SECONDS = 0.5
+_SET_ASIDE_SECONDS = 30.0
+_KEEP_SECONDS = 86400  # as Celery keeps results. The batch usually goes as soon as its task has ended
+
+Value = TypeVar("Value")
+
+
+class Completions:
+    """Any worker may answer the line. The task's own does if it can, through the task's shift."""
+
+    def __init__(self, dispatcher: Dispatcher, batches: Batches, intake: Intake) -> None:
+        self._dispatcher, self._batches, self._intake = dispatcher, batches, intake
+        self._waiting: dict[str, tuple[Shift, float | None]] = {}  # by task id, with its time limit's end
+
+    def complete(self, task: Task, line: Any, priority: int) -> dict[str, Any]:
+        self._intake.note_start(task.request.id)
+        self._skip_if_ended(task)
+        (item,) = JsonlSource.from_requests([line])
+        result = Result.of_bad_line(item) if isinstance(item, BadLine) else self._answer(task, item, priority)
+        if not self._patiently(lambda: self._intake.still_holds(task.request.id)):
+            raise Ignore  # it runs elsewhere too, and its chain must go on only once
+        output_line: dict[str, Any] = json.loads(result.output_line())
+        return output_line
+
+    def conclude(self, task: Task) -> None:
+        """Celery has tried to store the task's last state."""
+        try:
+            is_stored = task.request.ignore_result or task.AsyncResult(task.request.id).ready()
+        except RedisError:
+            is_stored = False
+        self.forget(task.request.id) if is_stored else self._intake.hand_back(task.request.id, _RETRY_SECONDS)
+
+    def forget(self, task_id: str) -> None:
+        """The task has its last state. If its line still runs, that is cancelled."""
+        if batch_id := self._patiently(lambda: self._batches.find(_key(task_id))):
+            self._patiently(lambda: self._batches.delete(batch_id))
+        self._intake.finish(task_id)
+
+    def look_after_the_waiting(self) -> None:
+        """Ends the wait of those whose batch has ended elsewhere, or whose time is up."""
+        if waiting := list(self._waiting.values()):
+            active = self._batches.are_active([shift.batch_id for shift, _ in waiting])
+            for (shift, deadline), is_active in zip(waiting, active, strict=True):
+                if not is_active:
+                    shift.leave()
+                elif deadline and time.monotonic() > deadline:
+                    shift.cancel_batch()
+
+    def _skip_if_ended(self, task: Task) -> None:
+        """Its message came twice, or it was revoked before this worker began."""
+        request = task.request
+        known = task.backend.get_task_meta(request.id, cache=False)
+        if known["status"] in states.READY_STATES:
+            if request.chord:  # its first worker may have died just before this step, which may be repeated
+                task.backend.on_chord_part_return(request, known["status"], known["result"])
+            self.forget(request.id)
+            raise Ignore
+        if not request.ignore_result:
+            task.update_state(state=states.STARTED, meta={"hostname": request.hostname})
+
+    def _answer(self, task: Task, request: Request, priority: int) -> Result:
+        limit_seconds = min(filter(None, task.request.timelimit or ()), default=None)
+        deadline = limit_seconds and time.monotonic() + limit_seconds
+        while not self._dispatcher.is_stopping:
+            self._skip_if_revoked(task)
+            try:
+                batch_id = self._queue(task.request.id, request, priority)
+                self._name_any_obstacle(task, batch_id)
+                self._work_on(task.request.id, batch_id, deadline)
+                self._skip_if_revoked(task)
+                if result := next(self._batches.results(batch_id), None):
+                    if result.failure and deadline and time.monotonic() > deadline:
+                        raise TimeLimitExceeded(limit_seconds)
+                    return result
+            except (StoreError, NotFoundError):  # a Redis that was killed may have lost the batch
+                time.sleep(_RETRY_SECONDS)
+        self._intake.hand_back(task.request.id)
+        raise Ignore
+
+    def _skip_if_revoked(self, task: Task) -> None:
+        if task.request.id in worker_state.revoked:
+            self.forget(task.request.id)
+            raise Ignore
+
+    def _queue(self, task_id: str, request: Request, priority: int) -> str:
+        """Its message is in Redis already, so it is not refused for want of room, as a submission may be."""
+        batch_id = self._batches.create(
+            _key(task_id), priority=priority, keep_seconds=_KEEP_SECONDS, source=_key(task_id)
+        )
+        record = PackedRequest.of(request, share_payloads=False).record
+        self._batches.append(batch_id, 0, [Line(record, {}, Router().route(request, 0))])
+        return batch_id
+
+    def _name_any_obstacle(self, task: Task, batch_id: str) -> None:
+        batch = self._batches.status(batch_id)
+        workers = live_workers(self._batches.connection)
+        if workers and batch.is_blocked(workers):
+            task.backend.mark_as_retry(task.request.id, HaloqError(batch.obstacles(workers)[0]))
+            if len(self._intake) > MOST_TASKS // 2:  # it must not keep out the tasks that can run
+                self._intake.hand_back(task.request.id, _SET_ASIDE_SECONDS)
+                raise Ignore
+
+    def _work_on(self, task_id: str, batch_id: str, deadline: float | None) -> None:
+        # The shift comes before the start, or the dispatcher would send another task for the batch.
+        shift = self._dispatcher.open_shift(batch_id, stays=True)
+        self._waiting[task_id] = (shift, deadline)
+        self._patiently(lambda: self._batches.start(batch_id, seal=True))
+        wake_workers(self._batches.connection, batch_id)
+        shift.run()
+        self._waiting.pop(task_id, None)
+
+    def _patiently(self, call: Callable[[], Value]) -> Value:
+        while True:
+            try:
+                return call()
+            except StoreError:
+                time.sleep(_RETRY_SECONDS)
+
+
+def _key(task_id: str) -> str:
+    return f"Celery task {task_id}"

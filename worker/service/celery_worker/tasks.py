@@ -1,0 +1,74 @@
+"""The tasks of a worker, and what Celery's signals mean for them."""
+
+import threading
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from celery import Celery, Task, signals, states
+from celery.exceptions import Ignore
+from celery.worker import state as worker_state
+
+from haloq.api.store.broker import COMPLETE_TASK, WAKE_TASK, WORK_TASK
+from haloq.api.wire.errors import HaloqError, StoreError
+from haloq.api.wire.status import Counts
+from haloq.worker.service.celery_worker.completion import Completions
+from haloq.worker.service.celery_worker.intake import Intake
+from haloq.worker.service.dispatcher import Dispatcher
+from haloq.worker.service.shift import Shift
+
+
+class Tasks:
+    def __init__(self, app: Celery, dispatcher: Dispatcher, completions: Completions, intake: Intake) -> None:
+        self._dispatcher, self._completions, self._intake = dispatcher, completions, intake
+        self._shifts: dict[str, Shift] = {}  # of `haloq.work`, by task id
+
+        def work(task: Task, batch_id: str) -> dict[str, Any]:
+            return self._work(task, batch_id)
+
+        def complete(task: Task, *arguments: Any, priority: int = 0) -> dict[str, Any]:
+            if not arguments:
+                raise HaloqError(f"{COMPLETE_TASK} takes one batch input line as its argument")
+            return completions.complete(task, arguments[-1], priority)  # a chain puts its last result first
+
+        def wake(batch_id: str) -> None:
+            dispatcher.wake()
+
+        app.task(work, name=WORK_TASK, bind=True, ignore_result=True, shared=False)
+        app.task(complete, name=COMPLETE_TASK, bind=True, shared=False)
+        app.task(wake, name=WAKE_TASK, ignore_result=True, shared=False)
+        signals.task_received.connect(self._on_received)
+        signals.task_postrun.connect(self._on_returned)
+        signals.task_revoked.connect(self._on_revoked)
+
+    def look_after(self, pool: Any) -> None:
+        """A task that waits for the engine has begun in Celery's eyes, so even a plain revoke ends it."""
+        for request in list(worker_state.requests.values()):
+            if request.time_start and request.id in worker_state.revoked:
+                request.terminate(pool)
+        with suppress(StoreError):
+            self._completions.look_after_the_waiting()
+
+    def _work(self, task: Task, batch_id: str) -> dict[str, Any]:
+        self._shifts[task.request.id] = shift = self._dispatcher.open_shift(str(batch_id))
+        shift.run()
+        self._shifts.pop(task.request.id, None)
+        if task.request.id in worker_state.revoked:
+            raise Ignore
+        return {"batch_id": batch_id, **asdict(Counts.of_tally(shift.tally))}
+
+    def _on_received(self, request: Any, **_: Any) -> None:
+        self._intake.note_arrival(request.id, deferred=request.eta is not None)
+        if request.name != COMPLETE_TASK:
+            self._intake.finish(request.id)
+
+    def _on_returned(self, task: Task, task_id: str, state: str | None, **_: Any) -> None:
+        if task.name == COMPLETE_TASK and state != states.IGNORED:
+            self._completions.conclude(task)
+
+    def _on_revoked(self, sender: Task, request: Any, **_: Any) -> None:
+        worker_state.revoked.add(request.id)  # one that was revoked by its stamp is not there yet
+        if shift := self._shifts.get(request.id):
+            shift.cancel_batch()
+        elif sender.name == COMPLETE_TASK:
+            threading.Thread(target=self._completions.forget, args=[request.id], daemon=True).start()
