@@ -157,6 +157,15 @@ void check_write_streams(const WriteStreams& op) {
   REQUIRE(floats(op.weights, op.y.rows, kStreamWeights));
 }
 
+void check_sample(const Sample& op) {
+  const i64 rows = op.logits.rows, width = op.logits.width;
+  REQUIRE(floats(op.logits) && width > 0 && width < i64{1} << 30);
+  REQUIRE(ints(op.results, rows, sizeof(SampleResult) / 4) &&
+          ints(op.settings, rows, sizeof(SampleSettings) / 4));
+  REQUIRE(ints(op.masks, op.masks.rows, (width + 31) / 32) &&
+          ints(op.adjustments, op.adjustments.rows, width));
+}
+
 void check_engram_gate(const EngramGate& op) {
   const i64 width = op.key_norm.width;
   REQUIRE(floats(op.key_norm, kStreams, width) && alike(op.query_norm, op.key_norm));

@@ -289,6 +289,51 @@ struct EngramGate {
   float epsilon;
 };
 
+// ---- Sampling. native/sample_rows.py mirrors these structs.
+
+constexpr i32 kMostAlternatives = 20;
+constexpr i32 kNotFinite = -1, kNothingAllowed = -2;  // in place of a token
+
+struct SampleSettings {
+  u32 key[2];       // with `position`, all that a draw depends on
+  u32 vocabulary;   // how many of the logits count. With 0 the row is skipped
+  u32 top_k;        // 0 for all
+  float sharpness;  // 1 / temperature, or 0 to take the first of the best
+  float top_p;
+  float widest_gap;  // how far below the best value a token may lie: temperature * -ln(min_p)
+  float repetition;  // divides a seen token's positive logit, and multiplies its negative one
+  u32 position;
+  i32 alternatives;  // at most the vocabulary; -1 for no log-probabilities at all
+  i32 forced;        // the token to take, or -1
+  i32 mask;          // a row of `masks`, or -1
+  i32 adjustments;   // a row of `adjustments` that no other row has, or -1
+  i32 edited;        // a token whose word there is first set to `edit`, or -1
+  u32 edit;
+};
+
+// What was not asked for, or follows a token below 0, is undefined. Log-probabilities are of the plain
+// logits.
+struct SampleResult {
+  i32 token;
+  u32 checksum;  // the sum of (2 i + 1) * the bits of logit i
+  float logprob;
+  float masked_logprob;  // among the allowed tokens
+  struct {
+    i32 token;
+    float logprob;
+  } alternatives[kMostAlternatives];  // the likeliest first; ties go to the lower id
+};
+
+// Applies the adjustments, the mask, temperature, top_k, top_p and min_p in that order, and draws a token.
+// Tokens that tie at a cut-off all stay.
+struct Sample {
+  View results;  // I32: a SampleResult for each row
+  View logits;
+  View settings;     // I32: a SampleSettings for each row
+  View masks;        // I32 [any, width / 32 rounded up]: a bit for each allowed token, the first lowest
+  View adjustments;  // I32 [any, width]: an F32 to add, whose lowest bit says instead that the token was seen
+};
+
 // Each operation has one name everywhere: its Python method, its rules in checks.cpp, and its kernel in
 // cpu/kernels and gpu/kernels. Where the GPU needs several kernels, their names begin with it.
 #define HALOQ_OPERATIONS(X)            \
@@ -315,6 +360,7 @@ struct EngramGate {
   X(StreamWeights, stream_weights)     \
   X(ReadStreams, read_streams)         \
   X(WriteStreams, write_streams)       \
+  X(Sample, sample)                    \
   X(EngramGate, engram_gate)
 
 }  // namespace haloq

@@ -103,6 +103,7 @@ void bind_operations(py::module_& module, BackendClass& backend) {
       .def("stream_weights", method<StreamWeights, T, T, T, T, T, i64, float, float>)
       .def("read_streams", method<ReadStreams, T, T, T, T, float>)
       .def("write_streams", method<WriteStreams, T, T, T>)
+      .def("sample", method<Sample, T, T, T, T, T>)
       .def("engram_gate", method<EngramGate, T, T, T, T, float>);
 }
 

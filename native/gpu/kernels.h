@@ -89,6 +89,13 @@ struct Scores {
   View head_weights;  // [rows, heads padded to 16]
 };
 
+// ---- Sampling
+
+struct SampleBlocks {
+  Sample sample;
+  View blocks;  // for each row, a sampling::Block for each block of its logits
+};
+
 template <class T>
 struct Kernel {
   using Arguments = T;
@@ -133,6 +140,8 @@ DECLARE(select_stage, Scores, 256)
 DECLARE(select_score, Scores, 2 * kScoredKeys)
 DECLARE(select_score_exact, Scores, kScoredKeys)
 DECLARE(select_best, Scores, 256)
+DECLARE(sample_summarise, SampleBlocks, 256)
+DECLARE(sample_draw, SampleBlocks, 1024)
 DECLARE(route, Route, 256)
 #undef DECLARE_PRODUCTS
 #undef DECLARE

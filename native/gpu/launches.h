@@ -22,6 +22,9 @@ void launch(const Operation& operation, const Context& context);
 void matmul(const Matmul& op, const Context& context);
 void experts(const Experts& op, const Context& context);
 
+// In sample.cpp.
+void sample(const Sample& op, const Context& context);
+
 constexpr i64 tiles(i64 count, i64 size) { return (count + size - 1) / size; }
 
 constexpr View rows_of(View view, i64 first, i64 count) {

@@ -26,7 +26,9 @@ class Needs:
     device_scratch_bytes: Callable[[int, int, int], int]
     host_scratch_bytes: Callable[[int], int]
     vision_bytes: int = 0  # the image encoder, its scratch, and images while they are decoded
+    sampling_bytes: Callable[[int], int] = lambda sequences: 0  # on the device, beside the scratch
 
     def scratch_bytes(self, sweep_tokens: int, sequences: int, context: int) -> int:
         rows = max(sweep_tokens, sequences)
-        return self.device_scratch_bytes(rows, sequences, context) + self.host_scratch_bytes(rows)
+        on_device = self.device_scratch_bytes(rows, sequences, context) + self.sampling_bytes(sequences)
+        return on_device + self.host_scratch_bytes(rows)

@@ -17,6 +17,7 @@ from haloq.worker.files.layouts.vision import (
 )
 from haloq.worker.files.vocabulary import read_pre_tokenizer
 from haloq.worker.layers.model import Model, common_host_bytes, common_scratch_bytes
+from haloq.worker.layers.sampling import sampling_bytes
 from haloq.worker.layers.vision.deepseek import DeepseekEncoder
 from haloq.worker.layers.vision.encoder import Encoder
 from haloq.worker.layers.vision.inputs import vision_bytes
@@ -72,6 +73,7 @@ def needs_of(layout: Layout, exact: bool, vision: VisionLayout | None = None) ->
         ),
         lambda tokens: family.host_bytes(layout, tokens) + common_host_bytes(layout),
         vision_bytes(vision, exact) if vision else 0,
+        lambda sequences: sampling_bytes(layout.vocabulary, sequences),
     )
 
 

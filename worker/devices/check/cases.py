@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from haloq.native import Backend, CpuBackend, Scoring, Type
-from haloq.worker.devices.check import row_cases, state_cases
+from haloq.worker.devices.check import row_cases, sample_cases, state_cases
 from haloq.worker.devices.check.operands import Operands
 from haloq.worker.devices.check.row_cases import Rows
 from haloq.worker.files import tensor_types
@@ -78,6 +78,7 @@ def _one_form() -> Iterator[tuple[Any, ...]]:
     yield row_cases.stream_weights, Type.Q8_0, 5, 4, 72
     yield row_cases.streams, 5, 1101
     yield row_cases.engram_gate, 5, 300
+    yield sample_cases.sample, 2501
 
 
 def _two_forms() -> Iterator[tuple[Any, ...]]:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from haloq.api.wire.bodies import CHAT_URL, parse_body
 from haloq.api.wire.errors import HaloqError, RequestError
-from haloq.worker.engine.sampling import log_probabilities, require_finite
+from haloq.native import softmax
+from haloq.worker.engine.sampling import non_finite_logits
 from haloq.worker.frontend.frontend import Frontend
 from haloq.worker.frontend.tokenizer import Tokenizer
 from haloq.worker.tools.quality.panel import Case
@@ -63,8 +64,9 @@ def score_case(
     """`blocks` hold a row of logits for each target."""
     losses, likeliest = [], []
     for target, logits in zip(encoded.targets, (row for block in blocks for row in block), strict=True):
-        require_finite(logits)
-        losses.append(-log_probabilities(logits, target, 0)[0])
+        if not np.isfinite(logits).all():
+            raise non_finite_logits()
+        losses.append(softmax(logits, 1.0)[1] - float(logits[target]))
         likeliest.append(int(logits.argmax()))
     misses = (index for index, target in enumerate(encoded.targets) if likeliest[index] != target)
 
