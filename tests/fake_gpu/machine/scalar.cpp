@@ -100,6 +100,7 @@ void add_scalar_handlers(Handlers& handlers) {
       OP("s_mul_i32", a * b, u32 a, u32 b),
       OP("s_mul_hi_u32", u32(u64{a} * b >> 32), u32 a, u32 b),
       OP("s_mul_hi_i32", i32(i64{a} * b >> 32), i32 a, i32 b),
+      OP("s_ctz_i32_b32", a ? std::countr_zero(a) : -1, u32 a),
       OP("s_min_u32", (scc = a < b) ? a : b, u32 a, u32 b),
       OP("s_max_u32", (scc = a >= b) ? a : b, u32 a, u32 b),
       OP("s_min_i32", (scc = a < b) ? a : b, i32 a, i32 b),

@@ -15,6 +15,7 @@ _ANY_ROWS = {
     "add": {0},
     "gather": {1},
     "route": {3},
+    "sample": {3, 4},
     "add_rows": {0, 1, 2},
     "sparse_attention": {3},
 }
