@@ -4,6 +4,7 @@ import codecs
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -114,9 +115,14 @@ class Prepared:
         return {"message": message, "logprobs": self._chat_logprobs(answer) if answer.logprobs else None}
 
     def _chat_logprobs(self, answer: Answer) -> Json:
-        def entry(token: int, logprob: float) -> Json:
+        @cache  # a long answer lists the same tokens thousands of times
+        def spelling(token: int) -> tuple[str, list[int]]:
             data = self.tokenizer.token_bytes(token)
-            return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+            return data.decode(errors="replace"), list(data)
+
+        def entry(token: int, logprob: float) -> Json:
+            text, data = spelling(token)
+            return {"token": text, "logprob": logprob, "bytes": data}
 
         entries = [
             entry(token, own) | {"top_logprobs": [entry(*other) for other in top]}

@@ -97,6 +97,8 @@ class _Child:
         for outcome in outcomes:
             self._documents.accept(engine, outcome)
             self._answer(outcome, engine.info.fingerprint)
+            if outcome.job.choices[0].sampling.top_logprobs is not None:
+                self._stay_in_touch()  # such responses are large, so they leave one at a time
 
     def _submit(self, engine: Engine, frontend: Frontend, assignment: messages.Assignment) -> None:
         request, seed = assignment.packed.unpack()
