@@ -19,14 +19,15 @@ class Read:
         """Returns, with the bytes that came from the disk, once nothing more will be written."""
 
 class Reader:
-    def __init__(self, paths: Sequence[bytes], threads: int, direct: bool = True) -> None: ...
+    def __init__(self, files: Sequence[Sequence[bytes]], threads: int, direct: bool = True) -> None:
+        """Each file is the paths of its pieces, which most have only one of."""
     @property
     def direct(self) -> bool:
         """False if a file is read through the page cache, from which its pages are dropped again."""
     def start(
         self, spans: NDArray[np.int64], base: int, owner: object, in_place: bool = False, urgent: bool = False
     ) -> Read:
-        """Each span is (index of the path, offset, bytes, target), and lands at the address `base + target`.
+        """Each span is (index of the file, offset, bytes, target), and lands at the address `base + target`.
 
         `owner` keeps that memory alive. With `in_place` the disk writes it directly, and also the rest of
         each span's first and last block, so an address must lie in its block as its offset does.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace haloq::io {
 
@@ -17,10 +18,14 @@ struct ReadError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A file may lie on disk in pieces, which follow each other.
+using Paths = std::vector<std::string>;
+
 class File {
  public:
-  // Reads through the page cache, and drops the pages again, if `direct` is false or the file system refuses.
-  File(std::string path, bool direct);
+  // Reads through the page cache, and drops the pages again, if `direct` is false, the file system refuses,
+  // or a piece starts inside a block.
+  File(const Paths& paths, bool direct);
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -31,10 +36,18 @@ class File {
   int64_t read_blocks(uint8_t* to, int64_t offset, int64_t bytes) const;
 
  private:
+  struct Piece {
+    std::string path;
+    int descriptor;
+    int64_t start;
+  };
+
+  bool open_pieces(const Paths& paths, bool direct);
+  void close_pieces();
+  size_t piece_at(int64_t offset) const;
   [[noreturn]] void fail(int64_t offset, const std::string& reason) const;
 
-  std::string path_;
-  int descriptor_ = -1;
+  std::vector<Piece> pieces_;
   bool direct_ = false;
 };
 

@@ -47,9 +47,9 @@ Span take_piece(Request& request) {
 
 }  // namespace
 
-Reader::Reader(const std::vector<std::string>& paths, int threads, bool direct) {
+Reader::Reader(const std::vector<Paths>& files, int threads, bool direct) {
   if (threads < 1) throw std::invalid_argument("a reader needs a thread");
-  for (const auto& path : paths) files_.push_back(std::make_unique<File>(path, direct));
+  for (const auto& paths : files) files_.push_back(std::make_unique<File>(paths, direct));
   try {
     while (threads--) threads_.emplace_back(&Reader::serve, this);
   } catch (...) {

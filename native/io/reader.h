@@ -46,7 +46,7 @@ struct Request {
 
 class Reader {
  public:
-  Reader(const std::vector<std::string>& paths, int threads, bool direct);
+  Reader(const std::vector<Paths>& files, int threads, bool direct);
   ~Reader();  // every request must be done or cancelled
 
   bool direct() const;

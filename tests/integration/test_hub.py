@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from haloq.worker.files.gguf import open_gguf
 from haloq.worker.files.hub import resolve_model
 from haloq.worker.models.families import read_layout
 from support.checkpoints import write_checkpoint
-from support.gguf_edits import edited, split
+from support.gguf_edits import edited, in_pieces, split, with_shared_engram
 from support.hub_server import HubServer
 from support.models import granite, smollm, tiny_model
 from support.vision import tiny_vision
@@ -52,6 +53,22 @@ class Hub(HubServer):
             raise ModelError(self.messages)
         assert process.returncode == 0, self.messages
         return Path(output.rstrip("\n"))
+
+    def publish(self):
+        return Path(shutil.copy(tiny_model("deepseek41"), self.repository / "model.gguf"))
+
+    def kill_a_download_at_nine_tenths(self, file):
+        self.stalling_file, process = file.name, self.start()
+        assert self.stalled.wait(120)
+        while sum(path.stat().st_size for path in self.partials()) < 0.88 * file.stat().st_size:
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+        process.communicate()
+        self.stalling_file, self.sent_bytes = None, 0
+
+    def partials(self):
+        return list(self.client_home.rglob("*.incomplete"))
 
 
 @pytest.fixture
@@ -101,10 +118,10 @@ def test_the_header_of_a_gguf_arrives_although_its_weights_never_do(hub):
 
 def test_a_model_that_cannot_run_is_refused_before_its_weights_are_downloaded(hub):
     edited(
-        tiny_model("llama"), hub.repository / "model.gguf", tensors={"output.weight": ("Q5_K", (256, 512))}
+        tiny_model("llama"), hub.repository / "model.gguf", tensors={"output.weight": ("TQ1_0", (256, 512))}
     )
     hub.stalling_file = "model.gguf"
-    with pytest.raises(ModelError, match="Q5_K"):
+    with pytest.raises(ModelError, match="TQ1_0"):
         hub.resolve()
 
 
@@ -175,6 +192,58 @@ def test_the_real_models_come_from_the_real_hub():
 def test_an_image_encoder_is_no_second_model_and_comes_by_its_name(hub):
     model, vision = tiny_vision("deepseek41")
     shutil.copy(model, hub.repository / "Flash-Q2.gguf")
-    shutil.copy(vision, hub.repository / "Flash-Vision.gguf")
+    shutil.copy(vision, hub.repository / "Flash-1017-vision-BF16.gguf")
     assert hub.resolve(weights=False).name == "Flash-Q2.gguf"
-    assert hub.resolve("hf:owner/model/Flash-Vision.gguf").read_bytes() == vision.read_bytes()
+    assert hub.resolve("hf:owner/model/Flash-1017-vision-BF16.gguf").read_bytes() == vision.read_bytes()
+
+
+def test_a_killed_download_goes_on_and_leaves_no_orphans(hub):
+    file = hub.publish()
+    hub.kill_a_download_at_nine_tenths(file)
+    (partial,) = hub.partials()
+    partial.with_name(partial.name.partition(".")[0] + ".0badcafe.incomplete").write_bytes(
+        b"the hub client's"
+    )
+    hub.hang_ups = 3
+    assert hub.resolve().read_bytes() == file.read_bytes()
+    assert hub.sent_bytes < 0.12 * file.stat().st_size + 2**20  # the header's range comes again
+    assert not hub.partials()
+
+
+def test_what_was_begun_of_an_earlier_version_is_removed(hub):
+    hub.kill_a_download_at_nine_tenths(file := hub.publish())
+    shutil.copy(tiny_model("llama"), file)
+    hub.commit = "f" * 40
+    assert hub.resolve().read_bytes() == file.read_bytes()
+    assert not hub.partials()
+
+
+def test_a_mirror_that_ignores_ranges_still_completes_a_download(hub):
+    hub.kill_a_download_at_nine_tenths(file := hub.publish())
+    hub.takes_ranges = False
+    assert hub.resolve().read_bytes() == file.read_bytes()
+
+
+def test_a_damaged_download_is_refused_and_not_kept(hub):
+    file, hub.damaged = hub.publish(), True
+    with pytest.raises(ModelError, match=r"model\.gguf does not match the hub's checksum"):
+        hub.resolve()
+    assert not hub.partials()
+    hub.damaged = False
+    assert hub.resolve().read_bytes() == file.read_bytes()
+
+
+def test_a_disk_without_room_is_refused_before_the_download(hub):
+    hub.publish()
+    hub.claimed_bytes = 2**50
+    with pytest.raises(ModelError, match=r"needs 1,048,576\.00 GiB more.*HF_HOME"):
+        hub.resolve()
+    assert hub.sent_bytes <= 2**20
+
+
+def test_a_model_comes_with_its_other_pieces_or_its_engram_file(hub):
+    model = tiny_model("deepseek41", dialect="llama.cpp")
+    in_pieces(model, hub.repository, 2**21)
+    parts = with_shared_engram(model, hub.repository, "IQ2")
+    assert open_gguf(hub.resolve("hf:owner/model/model.gguf")).digest() == open_gguf(model).digest()
+    assert open_gguf(hub.resolve(f"hf:owner/model/{parts[0].name}")).digest() == open_gguf(parts[0]).digest()

@@ -1,5 +1,7 @@
 """Makes changed copies of a GGUF file."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
@@ -36,4 +38,27 @@ def split(source, folder, count):
         write_gguf(
             path, keys if number else {**gguf.metadata, **keys}, [*map(copied, tensors[number::count])]
         )
+    return paths
+
+
+def in_pieces(source, folder, *cuts, suffix=""):
+    """Cuts the bytes at these offsets, as publishers do with `split`."""
+    data, paths = source.read_bytes(), []
+    for number, (start, end) in enumerate(pairwise((0, *cuts, len(data))), 1):
+        paths.append(folder / f"model.gguf.part{number}{suffix}")
+        paths[-1].write_bytes(data[start:end])
+    return paths
+
+
+def with_shared_engram(source, folder, name="model"):
+    """As ISTA-DASLab publishes V4.1: the keys, the weights, and a last part that has a name of its own."""
+    gguf = open_gguf(source)
+    tensors = dict(gguf.tensors)
+    table = tensors.pop("per_layer_token_embd.weight")
+    paths = [folder / f"{name}-{number:05}-of-00003.gguf" for number in (1, 2)] + [
+        folder / "Flash-Engram-Q.gguf"
+    ]
+    for number, own in enumerate(([], tensors.values(), [table])):
+        keys = {"split.no": number, "split.count": 3, "split.tensors.count": len(gguf.tensors)}
+        write_gguf(paths[number], keys if number else {**gguf.metadata, **keys}, [*map(copied, own)])
     return paths

@@ -7,8 +7,9 @@ from pathlib import Path
 import haloq.worker
 from haloq.native import BUILD
 from haloq.worker.devices.choice import choose_backend
-from haloq.worker.files.gguf import GgufFile, open_gguf, part_names
+from haloq.worker.files.gguf import GgufFile, open_gguf
 from haloq.worker.files.layouts.vision import open_vision
+from haloq.worker.files.parts import model_paths
 from haloq.worker.settings import EngineSettings
 
 
@@ -28,7 +29,7 @@ def fingerprint_of(model_digest: str, vision: GgufFile | None, backend: str, exa
 def file_times(settings: EngineSettings) -> list[int]:
     """When each file of weights was written. A fingerprint only samples them, so these stand for the rest."""
     named = filter(None, (settings.model, settings.vision))
-    parts = [path.with_name(name) for path in map(Path, named) for name in part_names(path.name)]
+    parts = [part for path in map(Path, named) for part in model_paths(path)]
     return [part.stat().st_mtime_ns for part in parts if part.exists()]
 
 

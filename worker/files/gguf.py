@@ -3,20 +3,19 @@
 import hashlib
 import math
 import os
-import re
 import reprlib
-import stat
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from haloq.worker.errors import ModelError
-from haloq.worker.files.header import Header, TensorInfo, read_header
+from haloq.worker.files.header import DEFAULT_ALIGNMENT, Header, TensorInfo, read_header
+from haloq.worker.files.joined import JoinedFile, open_joined
+from haloq.worker.files.parts import part_paths, piece_paths
 
-__all__ = ["GgufFile", "TensorInfo", "open_gguf", "part_names", "read_tensor_bytes"]
+__all__ = ["GgufFile", "TensorInfo", "open_gguf", "read_tensor_bytes"]
 
-_PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _WHOLE_DIGEST_BYTES = 64 * 2**20
 _DIGEST_SAMPLES = 4096
 _SAMPLE_BYTES = 1024
@@ -48,6 +47,17 @@ class GgufFile:
         if hugging_face_key in self.metadata:
             return self.integer(hugging_face_key)
         return self.integer(f"{self.architecture}.context_length")
+
+    def with_types(self, replaced: Mapping[str, str]) -> "GgufFile":
+        """As if its tensors of some types had others. For questions about the header alone."""
+        return GgufFile(
+            [
+                replace(
+                    header, tensors=[replace(t, type=replaced.get(t.type, t.type)) for t in header.tensors]
+                )
+                for header in self._headers
+            ]
+        )
 
     def error(self, reason: str) -> ModelError:
         return ModelError(f"{self.path}: {reason}.")
@@ -83,10 +93,10 @@ class GgufFile:
         for header in self._headers:
             digest.update(header.digest)
             spans = [(tensor, *span) for tensor in header.tensors for span in _spans(tensor, samples)]
-            with _open(header.path) as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            with open_joined(header.path) as file:
+                file.advise(0, file.nbytes, os.POSIX_FADV_RANDOM)
                 for tensor, start, nbytes in spans:  # so that the disk works on many at once
-                    os.posix_fadvise(file.fileno(), tensor.offset + start, nbytes, os.POSIX_FADV_WILLNEED)
+                    file.advise(tensor.offset + start, nbytes, os.POSIX_FADV_WILLNEED)
                 for span in spans:
                     digest.update(_read(file, *span))
         return digest.hexdigest()
@@ -112,13 +122,13 @@ class GgufFile:
 
 
 def open_gguf(path: str | Path, header_only: bool = False) -> GgufFile:
-    """`path` may be any part of a split model. `header_only` accepts files that end after their headers."""
-    named = _read_part(Path(path).absolute(), header_only)
+    """`path` may be any of the model's files. `header_only` accepts files that end after their headers."""
+    named = _read_part(piece_paths(Path(path).absolute())[0], header_only)
     part_count = named.metadata.get("split.count", 1)
     if part_count in (0, 1):
         return GgufFile([named])
 
-    paths = [named.path.with_name(name) for name in part_names(named.path.name)]
+    paths = part_paths(named.path)
     if len(paths) != part_count:
         raise ModelError(
             f"{named.path} is one of {reprlib.repr(part_count)} parts, but its name does not say so. "
@@ -127,13 +137,16 @@ def open_gguf(path: str | Path, header_only: bool = False) -> GgufFile:
     if missing := [part.name for part in paths if not part.exists()]:
         raise ModelError(
             f"{named.path} is split into {part_count} parts, and {len(missing)} of them are missing "
-            f"from its folder, first {missing[0]}."
+            f"from its folder, first {missing[0]}. "
+            "An Engram file can stand for the last, if it is the only one there."
         )
     headers = [named if part == named.path else _read_part(part, header_only) for part in paths]
     tensor_count = sum(len(header.tensors) for header in headers)
     for number, header in enumerate(headers):
         found = [header.metadata.get(key) for key in ("split.no", "split.count", "split.tensors.count")]
-        if found != [number, part_count, tensor_count]:
+        # Several quantisations may share a last part, so its count of their tensors means nothing.
+        is_shared = number == part_count - 1 and "-of-" not in header.path.name
+        if found != [number, part_count, found[2] if is_shared else tensor_count]:
             raise ModelError(
                 f"{header.path} is not part {number + 1} of {part_count} of a model with {tensor_count} "
                 "tensors. The parts may come from different downloads."
@@ -141,17 +154,9 @@ def open_gguf(path: str | Path, header_only: bool = False) -> GgufFile:
     return GgufFile(headers)
 
 
-def part_names(name: str) -> list[str]:
-    """The names of all parts of a split model, given one of them. Any other name stands alone."""
-    match = _PART_NAME.fullmatch(name)
-    if not match or not int(match[2]):
-        return [name]
-    return [f"{match[1]}-{number:05}-of-{match[2]}.gguf" for number in range(1, int(match[2]) + 1)]
-
-
 def read_tensor_bytes(tensor: TensorInfo) -> bytes:
     """For small tensors: this goes through the page cache."""
-    with _open(tensor.path) as file:
+    with open_joined(tensor.path) as file:
         return _read(file, tensor, 0, tensor.nbytes)
 
 
@@ -164,9 +169,11 @@ def _spans(tensor: TensorInfo, samples: int | None) -> list[tuple[int, int]]:
 
 
 def _read_part(path: Path, header_only: bool) -> Header:
-    with _open(path) as file:
+    with open_joined(path) as file:
         header = _parse_once(file, path)
-        file_bytes = os.fstat(file.fileno()).st_size
+        file_bytes = file.nbytes
+    if not header_only:
+        _check_pieces(header, file_bytes)
     cut = [tensor for tensor in header.tensors if tensor.offset + tensor.nbytes > file_bytes]
     if cut and not header_only:
         raise ModelError(
@@ -176,10 +183,25 @@ def _read_part(path: Path, header_only: bool) -> Header:
     return header
 
 
-def _parse_once(file: BinaryIO, path: Path) -> Header:
+def _check_pieces(header: Header, file_bytes: int) -> None:
+    """A piece of the wrong length would shift all that follows it."""
+    pieces = piece_paths(header.path)
+    if len(pieces) == 1:
+        return
+    if missing := [piece.name for piece in pieces if not piece.exists()]:
+        raise ModelError(f"{header.path} goes on in {missing[0]}, which is missing from its folder.")
+    end = max((tensor.offset + tensor.nbytes for tensor in header.tensors), default=header.nbytes)
+    if file_bytes not in (end, end + -end % header.metadata.get("general.alignment", DEFAULT_ALIGNMENT)):
+        raise ModelError(
+            f"{header.path} and the pieces after it have {file_bytes:,} bytes, but the model has {end:,}. "
+            "One is missing, cut short or from another download."
+        )
+
+
+def _parse_once(file: JoinedFile, path: Path) -> Header:
     """An engine opens its model several times, and a vocabulary is far quicker to hash than to parse."""
     known = _last_slow_header.get(path)
-    if known and hashlib.sha256(os.pread(file.fileno(), known.nbytes, 0)).digest() == known.digest:
+    if known and hashlib.sha256(file.read_at(0, known.nbytes)).digest() == known.digest:
         return known
     header = read_header(file, path)
     if header.nbytes >= _SLOW_HEADER_BYTES:
@@ -188,18 +210,7 @@ def _parse_once(file: BinaryIO, path: Path) -> Header:
     return header
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[BinaryIO]:
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
-            raise ModelError(f"{path} is not a regular file. Name a .gguf file.")
-        with path.open("rb", buffering=0) as file:
-            yield file
-    except OSError as error:
-        raise ModelError(f"Cannot read the model {path}: {error.strerror}.") from None
-
-
-def _read(file: BinaryIO, tensor: TensorInfo, start: int, nbytes: int) -> bytes:
-    if tensor.offset + tensor.nbytes > os.fstat(file.fileno()).st_size:
+def _read(file: JoinedFile, tensor: TensorInfo, start: int, nbytes: int) -> bytes:
+    if tensor.offset + tensor.nbytes > file.nbytes:
         raise ModelError(f"{tensor.path} is cut short: the tensor {tensor.name} is incomplete.")
-    return os.pread(file.fileno(), nbytes, tensor.offset + start)
+    return file.read_at(tensor.offset + start, nbytes)

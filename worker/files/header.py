@@ -4,7 +4,7 @@ import hashlib
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, Protocol
 
 from haloq.worker.errors import ModelError
 from haloq.worker.files.tensor_types import TENSOR_TYPES, TYPE_NAMES, tensor_bytes
@@ -21,13 +21,18 @@ MOST_ENTRIES = 2**16  # of keys, and of tensors
 MOST_NAME_BYTES = 1024
 MOST_AXES = 4
 _READ_BYTES = 2**20
+_SIGNATURE_BYTES = 64
 _LENGTH = struct.Struct("<Q")
+
+
+class Readable(Protocol):
+    def read(self, nbytes: int, /) -> bytes: ...
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     name: str
-    type: str  # a key of TENSOR_TYPES, such as "Q8_0"
+    type: str  # a key of TENSOR_TYPES, such as "Q8_0"; or for a fork's own type, such as "number 137"
     shape: tuple[int, ...]  # fastest axis first: a matrix is (inputs, outputs)
     path: Path
     offset: int  # from the start of that file
@@ -47,7 +52,7 @@ class Header:
     digest: bytes
 
 
-def read_header(stream: BinaryIO, path: Path) -> Header:
+def read_header(stream: Readable, path: Path) -> Header:
     """Reads little more than the header from `stream`, which need not be seekable."""
     reader = _Reader(stream, path)
     reader.check_signature()
@@ -65,7 +70,7 @@ def read_header(stream: BinaryIO, path: Path) -> Header:
         raise reader.damaged("general.alignment is not a power of two")
     data_start = reader.position + -reader.position % alignment
     tensors = [
-        TensorInfo(name, type_name, shape, path, data_start + offset, tensor_bytes(type_name, shape))
+        TensorInfo(name, type_name, shape, path, data_start + offset, _known_bytes(type_name, shape))
         for name, type_name, shape, offset in entries
     ]
     end = data_start
@@ -77,8 +82,13 @@ def read_header(stream: BinaryIO, path: Path) -> Header:
     return Header(path, metadata, tensors, reader.position, digest)
 
 
+def _known_bytes(type_name: str, shape: tuple[int, ...]) -> int:
+    """No layout accepts a type without a known size, but its refusal can name all that the file needs."""
+    return tensor_bytes(type_name, shape) if type_name in TENSOR_TYPES else 0
+
+
 class _Reader:
-    def __init__(self, stream: BinaryIO, path: Path) -> None:
+    def __init__(self, stream: Readable, path: Path) -> None:
         self.data = bytearray()
         self.position = 0
         self._stream = stream
@@ -89,7 +99,8 @@ class _Reader:
         return ModelError(f"{self._path} is damaged: {reason}. Download or convert it again.")
 
     def check_signature(self) -> None:
-        self.data += self._stream.read(_READ_BYTES)
+        while len(self.data) < _SIGNATURE_BYTES and (chunk := self._stream.read(_READ_BYTES)):
+            self.data += chunk
         if not self.data.startswith(MAGIC):
             raise ModelError(f"{self._path} is not a GGUF file: {_describe_foreign(self.data)}.")
         self.position = len(MAGIC)
@@ -132,7 +143,7 @@ class _Reader:
             raise self.damaged(f"the tensor {name!r} has {axes} axes")
         *shape, type_id, offset = self._unpack(f"<{axes}QIQ")
         if type_id not in TYPE_NAMES:
-            raise ModelError(f"{self._path}: the tensor {name!r} has the unknown type number {type_id}.")
+            return name, f"number {type_id}", tuple(shape), offset
         type_name = TYPE_NAMES[type_id]
         if shape[0] % TENSOR_TYPES[type_name].block_values:
             raise self.damaged(f"rows of {name!r} have {shape[0]} values: not whole {type_name} blocks")

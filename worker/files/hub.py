@@ -3,17 +3,24 @@
 The hub's client and NumPy are imported only for a model that is not yet cached.
 """
 
-import fcntl
 import hashlib
 import re
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from haloq.worker.errors import ModelError
 from haloq.worker.files.folders import cache_folder
-from haloq.worker.files.gguf import GgufFile, open_gguf, part_names
+from haloq.worker.files.gguf import GgufFile, open_gguf
+from haloq.worker.files.locks import taking_turns
+from haloq.worker.files.parts import (
+    is_companion,
+    model_paths,
+    models_among,
+    part_names,
+    part_paths,
+    piece_names,
+)
 
 if TYPE_CHECKING:
     from haloq.worker.files.repository import Repository
@@ -21,7 +28,6 @@ if TYPE_CHECKING:
 # Raise this when the conversion writes something else, or the cache's layout changes.
 _CACHE_VERSION = 1
 _HUB_NAME = re.compile(r"hf:(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+?))?/?", re.ASCII)
-_ENCODER_NAME = re.compile(r"mmproj|-vision\.gguf$", re.IGNORECASE)
 _CHECKPOINT_FILES = (
     "config.json",
     "tokenizer.json",
@@ -44,11 +50,17 @@ def resolve_model(name: str | Path, weights: bool = True, check: Check = None) -
         if str(name).startswith("hf:"):
             return _resolve_hub_name(str(name), weights, check)
         path = Path(name).expanduser().absolute()
-        if not path.exists():
+        if not path.exists() and not (path := _in_pieces(path)).exists():
             raise ModelError(f"The model {path} does not exist. Name a GGUF file, or hf:OWNER/REPO[/FILE].")
         return _resolve_folder(path, weights) if path.is_dir() else path
     except OSError as error:
         raise ModelError(f"Cannot prepare the model {name}: {error}.") from None
+
+
+def _in_pieces(path: Path) -> Path:
+    """Publishers name a file that they have cut by the name of the whole."""
+    first = part_paths(path)[0]
+    return first if first.name.startswith(path.name) else path
 
 
 def _resolve_folder(folder: Path, weights: bool) -> Path:
@@ -85,7 +97,7 @@ def _made_once(label: str, identity: str, weights: bool, make: Callable[[Path], 
         for kind in kinds:
             if (link := entry / f"{kind}.link").is_symlink():
                 path = entry / link.readlink()
-                if all(path.with_name(part).is_file() for part in part_names(path.name)):
+                if path.is_file() if kind == "header" else all(map(Path.is_file, model_paths(path))):
                     return path
         return None
 
@@ -93,12 +105,7 @@ def _made_once(label: str, identity: str, weights: bool, make: Callable[[Path], 
         return path
     folder = entry / kinds[-1]
     folder.mkdir(parents=True, exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print(f"Waiting for another process that prepares {label}", file=sys.stderr)
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with taking_turns(folder.with_suffix(".lock"), f"prepares {label}"):
         if path := finished():
             return path
         link = folder.with_suffix(".link")
@@ -118,38 +125,41 @@ def _fetch(repository_name: str, file: str | None, folder: Path, weights: bool, 
 
 
 def _fetch_gguf(repository: "Repository", file: str, folder: Path, weights: bool, check: Check) -> Path:
-    name, parts = f"hf:{repository.name}", part_names(file)
-    for part in parts:
-        if part not in repository.files or not part.endswith(".gguf"):
+    name = f"hf:{repository.name}"
+    parts = [piece_names(part, repository.files) for part in part_names(file, repository.files)]
+    files = [piece for pieces in parts for piece in pieces]
+    for each in files:
+        if each not in repository.files or ".gguf" not in Path(each).suffixes:
             raise ModelError(
-                f"{name} has no GGUF file {part}. {_offer(name, _gguf_models(repository.files))}"
+                f"{name} has no GGUF file {each}. {_offer(name, models_among(repository.files))}"
             )
-    if not all(map(repository.has_downloaded, parts)):
-        headers = [folder / Path(part).name for part in parts]
-        for part, header in zip(parts, headers, strict=True):
-            header.write_bytes(repository.download_header(part))
+    if not all(map(repository.has_downloaded, files)):
+        headers = [folder / Path(pieces[0]).name for pieces in parts]
+        for pieces, header in zip(parts, headers, strict=True):
+            header.write_bytes(repository.download_header(pieces))
         if not weights:
             return headers[0]
         if check:
             check(open_gguf(headers[0], header_only=True))
         for header in headers:
             header.unlink()
-    paths = [repository.download(part) for part in parts]
-    return paths[0]
+    return repository.download_weights(files)[0]
 
 
 def _fetch_checkpoint(repository: "Repository", folder: Path, weights: bool) -> Path:
     from haloq.worker.files.conversion.checkpoint import shard_names
+    from haloq.worker.files.download import require_room
 
     files = [file for file in _CHECKPOINT_FILES if file in repository.files]
-    paths = [repository.download(file, show_progress=False) for file in files]
+    paths = [repository.download_small(file) for file in files]
     checkpoint, label = paths[0].parent, repository.name.split("/")[1]
     header = _convert(checkpoint, folder, label, weights=False)  # this too refuses before the download
     if not weights:
         return header
+    converted_bytes = sum(tensor.nbytes for tensor in open_gguf(header, header_only=True).tensors.values())
     header.unlink()
-    for shard in shard_names(checkpoint):
-        repository.download(shard)
+    require_room(folder, converted_bytes, f"The conversion of {label}", "HALOQ_CACHE")
+    repository.download_weights(shard_names(checkpoint))
     return _convert(checkpoint, folder, label, weights=True)
 
 
@@ -163,21 +173,15 @@ def _convert(checkpoint: Path, folder: Path, label: str, weights: bool) -> Path:
 
 def _choose_gguf(name: str, files: Sequence[str]) -> str | None:
     """The only GGUF model among `files`, or None for a checkpoint that is to be converted."""
-    models = _gguf_models(files)
-    if len(models) == 1:
+    models = models_among(files)
+    is_checkpoint = "config.json" in files and any(file.endswith(".safetensors") for file in files)
+    if len(models) == 1 and not (is_checkpoint and is_companion(models[0])):
         return models[0]
-    if "config.json" in files and any(file.endswith(".safetensors") for file in files):
+    if is_checkpoint:
         return None
     if models:
         raise ModelError(f"{name} holds {len(models)} models. {_offer(name, models)}")
     raise ModelError(f"{name} holds neither a GGUF model nor safetensors with a config.json.")
-
-
-def _gguf_models(files: Sequence[str]) -> list[str]:
-    models = {
-        part_names(file)[0] for file in files if file.endswith(".gguf") and not _ENCODER_NAME.search(file)
-    }
-    return sorted(models)
 
 
 def _offer(name: str, models: Sequence[str]) -> str:

@@ -2,6 +2,9 @@
 
 import fcntl
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -14,3 +17,16 @@ def lock_now(path: Path) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+@contextmanager
+def taking_turns(path: Path, task: str) -> Iterator[None]:
+    """Says so if it has to wait. `task` reads like "downloads model.gguf"."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"Waiting for another process that {task}", file=sys.stderr)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from haloq.native._disk import Read, Reader
 from haloq.worker.errors import ModelError
+from haloq.worker.files.parts import piece_paths
 
 # Large reads fill an NVMe disk's queue with this many threads.
 WEIGHT_THREADS = 8
@@ -17,7 +18,7 @@ WEIGHT_THREADS = 8
 
 def open_reader(paths: Iterable[Path], threads: int) -> Reader:
     try:
-        return Reader([os.fsencode(path) for path in paths], threads)
+        return Reader([[os.fsencode(piece) for piece in piece_paths(path)] for path in paths], threads)
     except OSError as error:
         raise ModelError(str(error)) from None
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from haloq.native import Backend
+from haloq.worker.errors import ModelError
 from haloq.worker.files.gguf import GgufFile
 from haloq.worker.files.layouts import Layout
 from haloq.worker.files.layouts.deepseek_dialects import read_deepseek
@@ -15,6 +16,7 @@ from haloq.worker.files.layouts.vision import (
     is_encoder,
     read_vision,
 )
+from haloq.worker.files.refusals import refusal
 from haloq.worker.files.vocabulary import read_pre_tokenizer
 from haloq.worker.layers.model import Model, common_host_bytes, common_scratch_bytes
 from haloq.worker.layers.sampling import sampling_bytes
@@ -45,11 +47,10 @@ FAMILIES = {
 
 def read_layout(gguf: GgufFile) -> Layout:
     """Needs only the header. Refuses, by name, whatever haloq would not compute correctly."""
-    if gguf.architecture not in FAMILIES:
-        raise gguf.error(
-            f"the architecture {gguf.architecture!r} is not supported. haloq runs {', '.join(FAMILIES)}"
-        )
-    return FAMILIES[gguf.architecture].read(gguf)
+    try:
+        return _read_by_family(gguf)
+    except ModelError:
+        raise refusal(gguf, _read_by_family) from None
 
 
 def require_runnable(header: GgufFile) -> None:
@@ -59,6 +60,14 @@ def require_runnable(header: GgufFile) -> None:
     else:
         read_layout(header)
         read_pre_tokenizer(header)
+
+
+def _read_by_family(gguf: GgufFile) -> Layout:
+    if gguf.architecture not in FAMILIES:
+        raise gguf.error(
+            f"the architecture {gguf.architecture!r} is not supported. haloq runs {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[gguf.architecture].read(gguf)
 
 
 def needs_of(layout: Layout, exact: bool, vision: VisionLayout | None = None) -> Needs:

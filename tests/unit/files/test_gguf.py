@@ -123,7 +123,6 @@ def test_getters_name_a_key_that_is_missing_or_of_another_type(tmp_path):
         (b"GGUF" + struct.pack("<IQQQ1sIIQ", 3, 0, 1, 1, b"k", 9, 0, 2**40), "items for 'k'"),
         (b"GGUF" + struct.pack("<IQQQ1sIIQ", 3, 0, 1, 1, b"k", 9, 9, 1), "nested arrays"),
         (b"GGUF" + struct.pack("<IQQQ1sIIQQ", 3, 0, 1, 1, b"k", 9, 8, 1, 2**63), "limit of 128 MiB"),
-        (b"GGUF" + struct.pack("<IQQQ1sIQIQ", 3, 1, 0, 1, b"t", 1, 32, 999, 0), "unknown type number 999"),
         (b"GGUF" + struct.pack("<IQQ", 3, 0, 0), "general.architecture is missing"),
     ],
 )

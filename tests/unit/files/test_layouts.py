@@ -1,5 +1,6 @@
 import dataclasses
 import re
+import struct
 
 import numpy as np
 import pytest
@@ -121,7 +122,7 @@ def test_llama_cpp_forms_of_deepseek_tensors_are_mapped(tmp_path):
 
 def test_v4_draft_layers_and_unused_biases_are_left_out(tmp_path):
     assert changed_layout(tmp_path, "deepseek4", {"nextn_predict_layers": 1}).layers == 6
-    tensors = {"blk.6.nextn.eh_proj.weight": ("MXFP4", (512, 256)), "blk.0.exp_probs_b.bias": ("F32", (16,))}
+    tensors = {"blk.6.nextn.eh_proj.weight": ("TQ1_0", (512, 256)), "blk.0.exp_probs_b.bias": ("F32", (16,))}
     layout = changed_layout(tmp_path, "deepseek4", {"nextn_predict_layers": 1, "block_count": 7}, tensors)
     assert layout.layers == 6
     assert "blk.0.exp_probs_b.bias" not in layout.tensors
@@ -134,13 +135,13 @@ def test_v4_draft_layers_and_unused_biases_are_left_out(tmp_path):
         ("llama", "blk.1.attn_k.weight", ("Q8_0", (256, 256)), "[256, 256], but the model's keys call for"),
         ("llama", "blk.0.attn_q.bias", ("F32", (256,)), "could change the answers"),
         ("llama", "blk.3.attn_norm.weight", ("F32", (256,)), "could change the answers"),
-        ("llama", "output.weight", ("Q5_K", (256, 512)), "type Q5_K"),
+        ("llama", "output.weight", ("TQ1_0", (256, 512)), "type TQ1_0"),
         ("llama", "output_norm.weight", ("F16", (256,)), "type F16"),
         ("granitemoe", "blk.0.ffn_up_shexp.weight", ("F16", (256, 256)), "could change the answers"),
         ("deepseek41", "output.weight", None, "is missing"),
         ("deepseek41", "blk.3.engram_embd.weight", ("I8", (264, 5)), "shape [264, 5]"),
         ("deepseek41", "blk.6.indexer.proj.weight", None, "is missing"),
-        ("deepseek41 llama.cpp", "blk.0.ffn_up_exps.weight", ("MXFP4", (256, 256, 16)), "type MXFP4"),
+        ("deepseek41 llama.cpp", "blk.0.ffn_up_exps.weight", ("Q1_0", (256, 256, 16)), "type Q1_0"),
         ("deepseek41 llama.cpp", "per_layer_token_embd.weight", ("BF16", (256, 5)), "shape [256, 5]"),
         ("deepseek4", "blk.1.ffn_gate_tid2eid.weight", ("F32", (3, 512)), "type F32"),
     ],
@@ -202,5 +203,39 @@ def test_a_key_that_is_inconsistent_or_not_implemented_is_refused(tmp_path, mode
 
 
 def test_another_architecture_is_refused_with_the_list_of_ours(tmp_path):
-    with pytest.raises(ModelError, match=r"'qwen3' is not supported.*deepseek41"):
-        layout_of(edited(tiny_model("llama"), tmp_path / "a.gguf", {"general.architecture": "qwen3"}))
+    with pytest.raises(ModelError, match=r"'gemma4' is not supported.*deepseek41"):
+        layout_of(edited(tiny_model("llama"), tmp_path / "a.gguf", {"general.architecture": "gemma4"}))
+
+
+def test_all_that_a_file_lacks_is_named_at_once(tmp_path):
+    keys = {"general.architecture": "gemma4", "tokenizer.ggml.pre": "falcon"}
+    tensors = dict.fromkeys("ab", ("TQ1_0", (256, 2))) | {"forked": ("Q2_0", (256, 2))}
+    path = edited(tiny_model("llama"), tmp_path / "a.gguf", keys, tensors)
+    entry = b"forked" + struct.pack("<IQQ", 2, 256, 2)
+    path.write_bytes(path.read_bytes().replace(entry + bytes([42]), entry + bytes([137])))
+    reasons = ("4 reasons", "'gemma4'", "1 more have the type TQ1_0", "type number 137", "'falcon'")
+    with pytest.raises(ModelError, match="(?s)" + ".*".join(reasons)):
+        layout_of(path)
+
+
+def test_a_type_that_haloq_lacks_hides_no_other_fault(tmp_path):
+    tensors = {"output.weight": ("TQ1_0", (256, 512)), "blk.2.ffn_up.weight": None}
+    with pytest.raises(ModelError, match=r"(?s)2 reasons.*ffn_up\.weight is missing.*TQ1_0"):
+        changed_layout(tmp_path, "llama", tensors=tensors)
+
+
+@pytest.mark.parametrize(
+    ("general", "is_1017"),
+    [
+        ({"name": "DeepSeek V4.1 Flash"}, False),
+        ({"name": "DeepSeek V4.1 Flash 1017"}, True),
+        ({"name": "DeepSeek-V4.1-Flash-1017 GSQ-RCO IQ2_XXS"}, True),
+        ({"base_model.0.repo_url": "https://huggingface.co/deepseek-ai/DeepSeek-V4.1-Flash-1017"}, True),
+        ({"source.revision": "1bae0e1088993b9b82de08f59de5be5a34e42170"}, True),
+        ({"source.revision": "df42c109f1defefcbfcedbe7d905718a12266e40", "name": "Trial 1017"}, False),
+        ({"name": "a81017f3 20261017", "description": "older than 1017"}, False),
+    ],
+)
+def test_the_header_alone_tells_the_checkpoints_of_v41_apart(tmp_path, general, is_1017):
+    keys = {f"general.{key}": value for key, value in general.items()}
+    assert layout_of(edited(tiny_model("deepseek41"), tmp_path / "Flash-1017.gguf", keys)).is_1017 == is_1017

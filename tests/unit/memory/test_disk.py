@@ -15,7 +15,7 @@ READ_WHOLE = """
 import sys, numpy as np
 from haloq.native._disk import Reader
 from haloq.worker.memory.disk import host_buffer
-data, reader = open(sys.argv[1], "rb").read(), Reader([sys.argv[1].encode()], 3)
+data, reader = open(sys.argv[1], "rb").read(), Reader([[sys.argv[1].encode()]], 3)
 for in_place in (False, True):
     target = host_buffer(len(data) + 4096)
     reader.start(np.array([[0, 32, len(data) - 32, 32]]), target.ctypes.data, target, in_place).finish()
@@ -48,7 +48,7 @@ def read_with_fault(tmp_path_factory):
 
 @pytest.mark.parametrize("direct", [False, True])
 def test_any_span_arrives_and_nothing_else_is_written(path, direct):
-    data, reader, random = path.read_bytes(), Reader([bytes(path)], 4, direct), np.random.default_rng(1)
+    data, reader, random = path.read_bytes(), Reader([[bytes(path)]], 4, direct), np.random.default_rng(1)
     edges = [(0, FILE_BYTES), (FILE_BYTES - 1, FILE_BYTES), (4095, 4097), (7, 7), (1, PIECE_BYTES + 1)]
     for start, stop in [*edges, *np.sort(random.integers(FILE_BYTES, size=(10, 2))).tolist()]:
         target = np.zeros(stop - start + 2, np.uint8)
@@ -60,7 +60,7 @@ def test_any_span_arrives_and_nothing_else_is_written(path, direct):
 def test_reads_leave_the_page_cache_empty_and_agree_with_the_kernel(path, direct):
     if not page_cache.is_on_disk(path):
         pytest.skip("the temporary folder is in memory")
-    reader, target = Reader([bytes(path)], 4, direct), host_buffer(FILE_BYTES)
+    reader, target = Reader([[bytes(path)]], 4, direct), host_buffer(FILE_BYTES)
     spans = np.array([[0, 96, 2 * PIECE_BYTES, 96], [0, 2_500_000, 10_000, 2_500_000]])
     before = page_cache.kernel_read_bytes()
     read_bytes = reader.start(spans, target.ctypes.data, target, in_place=True).finish()
@@ -85,10 +85,23 @@ def test_a_disk_error_names_the_file_and_the_place(path, read_with_fault):
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(OSError, match=r"Cannot open .*gone.*No such file"):
-        Reader([bytes(tmp_path) + b"/gone\xff"], 1)
+        Reader([[bytes(tmp_path) + b"/gone\xff"]], 1)
 
 
 def test_a_target_that_the_disk_cannot_write_is_refused(path):
     target = host_buffer(2 * BLOCK_BYTES)
     with pytest.raises(ValueError, match="block"):
-        Reader([bytes(path)], 1).start(np.array([[0, 32, 64, 0]]), target.ctypes.data, target, in_place=True)
+        Reader([[bytes(path)]], 1).start(
+            np.array([[0, 32, 64, 0]]), target.ctypes.data, target, in_place=True
+        )
+
+
+@pytest.mark.parametrize("cut", [8192, 8191])
+def test_a_span_crosses_from_one_piece_of_a_file_to_the_next(path, cut):
+    data, pieces = path.read_bytes(), [path.with_name(name) for name in ("first", "second")]
+    pieces[0].write_bytes(data[:cut])
+    pieces[1].write_bytes(data[cut:])
+    reader, target = Reader([[*map(bytes, pieces)]], 2), host_buffer(FILE_BYTES)
+    reader.start(np.array([[0, 100, 20_000, 100]]), target.ctypes.data, target, in_place=True).finish()
+    assert bytes(target[100:20_100]) == data[100:20_100]
+    assert reader.direct == (Reader([[bytes(path)]], 1).direct and cut == 8192)

@@ -180,7 +180,15 @@ def test_the_command_plans_from_a_header_for_another_machine():
     assert (planned["resident"], planned["headroom_bytes"], planned["limited_by"]) == (False, 8 * GIB, "host")
     assert sum(planned["items"].values()) <= 113 * GIB
     table = subprocess.check_output([*command, "--gpu-memory", "62GiB"], text=True)
-    for words in ("dense weights", "of 15,360 experts", "limited by the GPU", "ttm.pages_limit"):
+    assert planned["model"]["checkpoint"] == "September"
+    for words in (
+        "the September checkpoint",
+        "IQ2_XXS",
+        "dense weights",
+        "of 15,360 experts",
+        "limited by the GPU",
+        "ttm.pages_limit",
+    ):
         assert words in table
 
 
