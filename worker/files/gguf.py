@@ -20,6 +20,7 @@ _WHOLE_DIGEST_BYTES = 64 * 2**20
 _DIGEST_SAMPLES = 4096
 _SAMPLE_BYTES = 1024
 _SLOW_HEADER_BYTES = 2**18
+_MIXED_DOWNLOADS = "The parts may come from different downloads."
 _last_slow_header: dict[Path, Header] = {}
 
 
@@ -141,15 +142,15 @@ def open_gguf(path: str | Path, header_only: bool = False) -> GgufFile:
             "An Engram file can stand for the last, if it is the only one there."
         )
     headers = [named if part == named.path else _read_part(part, header_only) for part in paths]
-    tensor_count = sum(len(header.tensors) for header in headers)
     for number, header in enumerate(headers):
-        found = [header.metadata.get(key) for key in ("split.no", "split.count", "split.tensors.count")]
-        # Several quantisations may share a last part, so its count of their tensors means nothing.
-        is_shared = number == part_count - 1 and "-of-" not in header.path.name
-        if found != [number, part_count, found[2] if is_shared else tensor_count]:
+        if [header.metadata.get(key) for key in ("split.no", "split.count")] != [number, part_count]:
+            raise ModelError(f"{header.path} is not part {number + 1} of {part_count}. {_MIXED_DOWNLOADS}")
+    tensor_count = sum(len(header.tensors) for header in headers)
+    for header in headers:
+        # Quantisations may share a last part with a name of its own, so its count need not be this one's.
+        if "-of-" in header.path.name and header.metadata.get("split.tensors.count") != tensor_count:
             raise ModelError(
-                f"{header.path} is not part {number + 1} of {part_count} of a model with {tensor_count} "
-                "tensors. The parts may come from different downloads."
+                f"{header.path} is no part of a model with {tensor_count} tensors. {_MIXED_DOWNLOADS}"
             )
     return GgufFile(headers)
 

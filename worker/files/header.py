@@ -70,7 +70,7 @@ def read_header(stream: Readable, path: Path) -> Header:
         raise reader.damaged("general.alignment is not a power of two")
     data_start = reader.position + -reader.position % alignment
     tensors = [
-        TensorInfo(name, type_name, shape, path, data_start + offset, _known_bytes(type_name, shape))
+        TensorInfo(name, type_name, shape, path, data_start + offset, tensor_bytes(type_name, shape))
         for name, type_name, shape, offset in entries
     ]
     end = data_start
@@ -80,11 +80,6 @@ def read_header(stream: Readable, path: Path) -> Header:
         end = tensor.offset + tensor.nbytes
     digest = hashlib.sha256(reader.data[: reader.position]).digest()
     return Header(path, metadata, tensors, reader.position, digest)
-
-
-def _known_bytes(type_name: str, shape: tuple[int, ...]) -> int:
-    """No layout accepts a type without a known size, but its refusal can name all that the file needs."""
-    return tensor_bytes(type_name, shape) if type_name in TENSOR_TYPES else 0
 
 
 class _Reader:

@@ -17,7 +17,7 @@ _DRAFT_OR_IMATRIX = re.compile(r"(?<![^\W_])dspark[-_.]|^(mtp|imatrix)[-_.]", re
 
 
 def part_names(name: str, present: Collection[str]) -> list[str]:
-    """All parts of a model, present or not, given any of its files. A part in pieces is named by the first."""
+    """All parts of a model, present or not, given any of its files. Pieces go by the first one's name."""
     whole = piece[1] if (piece := _PIECE.fullmatch(name)) else name
     match = _PART.fullmatch(whole)
     if not match or not int(match[2]):

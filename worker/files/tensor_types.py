@@ -61,5 +61,6 @@ WEIGHT_TYPES = FLOAT_TYPES + tuple(
 
 
 def tensor_bytes(type_name: str, shape: tuple[int, ...]) -> int:
-    kind = TENSOR_TYPES[type_name]
-    return math.prod(shape) // kind.block_values * kind.block_bytes
+    """0 for a fork's own type, which no layout accepts."""
+    kind = TENSOR_TYPES.get(type_name)
+    return math.prod(shape) // kind.block_values * kind.block_bytes if kind else 0
