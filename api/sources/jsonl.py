@@ -1,6 +1,5 @@
 """OpenAI Batch input, as people really save it."""
 
-import codecs
 import hashlib
 import io
 import json
@@ -13,6 +12,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from haloq.api.sources.json_values import JsonValues, is_spread
+from haloq.api.sources.lines import MARK_ERRORS, UNDECODABLE, bounded_lines
 from haloq.api.wire.errors import HaloqError, RequestError
 from haloq.api.wire.source import ENDPOINTS, BadLine, Request, SourceSize, UnreadableSourceError, full_url
 
@@ -20,14 +21,12 @@ MAX_LINE_CHARACTERS = 32 * 2**20
 MAX_NESTING = 100
 MAX_NAME_CHARACTERS = 512  # of `custom_id` and `model`
 
-_UNDECODABLE = "\udcff"  # no decoder yields a lone surrogate, so it marks the bytes that one refused
-codecs.register_error("haloq.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 _PADDING = " \t\n\ufeff\x1a\x00"  # joined files have a BOM on any line, and DOS tools end with Ctrl-Z
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
 
 
 class JsonlSource:
-    """One request a line. Iterate over it once at a time."""
+    """One request a line, or a JSON array of them. Iterate over it once at a time."""
 
     def __init__(self, file: IO[bytes], name: str, endpoints: tuple[str, ...] = ENDPOINTS) -> None:
         self._file = file
@@ -86,22 +85,30 @@ class JsonlSource:
             digest.update(block)
         return digest.hexdigest()
 
-    def _lines(self) -> Iterator[tuple[int, str | None]]:
-        """Lines that are not blank, with their numbers. `None` stands for one past the limit."""
+    def _lines(self) -> Iterator[tuple[int, str | RequestError]]:
+        """The text of each request, or why there is none, with its first line."""
         self._file.seek(0)
         head = self._file.read(8)
         if head.startswith(_ARCHIVES):
             raise HaloqError(f"{self._name} is compressed or an archive, not JSONL: unpack it first")
         self._file.seek(0)
-        reader = io.TextIOWrapper(self._file, json.detect_encoding(head), errors="haloq.mark")  # type: ignore[type-var,unused-ignore]
+        reader = io.TextIOWrapper(self._file, json.detect_encoding(head), errors=MARK_ERRORS)  # type: ignore[type-var,unused-ignore]
         try:
-            for line, text in enumerate(iter(lambda: reader.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-                if len(text) > MAX_LINE_CHARACTERS and not text.endswith("\n"):
-                    while text and not text.endswith("\n"):
-                        text = reader.readline(2**20)
-                    yield line, None
+            start = reader.read(4096)
+            reader.seek(0)
+            if is_spread(start):
+                yield from JsonValues(reader, MAX_LINE_CHARACTERS)
+                return
+            for line, text in enumerate(bounded_lines(reader, MAX_LINE_CHARACTERS), start=1):
+                if text is None:
+                    yield (
+                        line,
+                        RequestError(
+                            f"the line is longer than {MAX_LINE_CHARACTERS:,} characters", "line_too_long"
+                        ),
+                    )
                 elif (text := text.strip(_PADDING)) and not text.isspace():
-                    yield line, text
+                    yield line, text.removesuffix(",")  # as when the lines were cut from an array
         finally:
             if not self._file.closed:
                 reader.detach()
@@ -113,10 +120,10 @@ def _as_dict(value: object) -> dict[str, Any]:
     return dict(value)
 
 
-def _parse(text: str | None) -> dict[str, Any]:
-    if text is None:
-        raise RequestError(f"the line is longer than {MAX_LINE_CHARACTERS:,} characters", "line_too_long")
-    if _UNDECODABLE in text:
+def _parse(text: str | RequestError) -> dict[str, Any]:
+    if isinstance(text, RequestError):
+        raise text
+    if UNDECODABLE in text:
         raise RequestError("the line is not UTF-8 or UTF-16: save the file as UTF-8", "invalid_json_line")
     try:
         fields = json.loads(text, parse_constant=_refuse_constant)

@@ -14,10 +14,13 @@ from haloq.api.sources.layout import Layout
 from haloq.api.sources.listing import is_pattern, list_files
 from haloq.api.sources.questions import Asking, Question
 from haloq.api.sources.subjects import QuestionSource
+from haloq.api.sources.table import TableSource, placeholders
+from haloq.api.sources.tables.table_file import SUFFIXES as TABLE_SUFFIXES
+from haloq.api.sources.tables.table_file import TableOptions
 from haloq.api.wire.errors import HaloqError
 from haloq.api.wire.source import BadLine, Request, Source, SourceSize
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xls", ".ods")  # a workbook is told to become CSV
+_OLD_WORKBOOKS = (".xls", ".ods")  # which are read as documents
 _DOCUMENT_SUFFIXES = (".md", ".html", ".htm", ".pdf", ".docx", ".png", ".jpg", ".jpeg", ".heic", ".webp")
 
 
@@ -28,13 +31,13 @@ class Recipe:
     asking: Asking = field(default_factory=Asking)
     limit: int | None = None
     encoding: str | None = None
+    sheet: str | None = None
+    header_row: int | None = None
 
     @classmethod
     def of_fields(cls, fields: dict[str, Any]) -> "Recipe":
         questions = [Question(**question) for question in fields["questions"]]
-        return cls(
-            fields["places"], questions, Asking(**fields["asking"]), fields["limit"], fields["encoding"]
-        )
+        return cls(**fields | {"questions": questions, "asking": Asking(**fields["asking"])})
 
     def open(self, excluded: Sequence[Path] = ()) -> Source:
         """`excluded` are files and folders that a folder may hold but that are no input, such as results."""
@@ -42,9 +45,9 @@ class Recipe:
         is_one_file = len(self.places) == 1 and not is_pattern(str(first)) and not first.is_dir()
         suffix = first.suffix.lower()
         if not self.questions:
-            if not is_one_file or suffix in _TABLE_SUFFIXES + _DOCUMENT_SUFFIXES:
+            if not is_one_file or suffix in TABLE_SUFFIXES + _OLD_WORKBOOKS + _DOCUMENT_SUFFIXES:
                 raise HaloqError(f"what should be asked about {first}? Give --prompt or --questions")
-            if self.asking != Asking() or self.encoding:
+            if self != Recipe(self.places, self.questions, limit=self.limit):
                 raise HaloqError(
                     "JSONL holds whole requests, so of the source options it takes only --limit. "
                     "Set max_tokens, the model and the rest in each line's body"
@@ -56,13 +59,19 @@ class Recipe:
         self.asking.check(self.questions)
         if self.encoding:
             check_encoding(self.encoding)
-        from haloq.api.sources.table import TableSource, placeholders
-
-        if is_one_file and suffix in _TABLE_SUFFIXES:
-            return TableSource(first, self.questions, self.asking, self.limit, self.encoding)
+        if is_one_file and suffix in TABLE_SUFFIXES:
+            options = TableOptions(self.encoding, self.sheet, self.header_row)
+            return TableSource(first, self.questions, self.asking, self.limit, options)
+        columns = dict.fromkeys(name for each in self.questions for name in placeholders(each.prompt))
+        if is_one_file and suffix in _OLD_WORKBOOKS and columns:
+            raise HaloqError(f"to ask about the rows of {first}, save it as XLSX or CSV")
+        if self.sheet is not None or self.header_row is not None:
+            raise HaloqError(
+                "--sheet and --header-row are for one CSV, TSV or XLSX table that is given alone"
+            )
         from haloq.api.sources.folder import FolderSource
 
-        for name in dict.fromkeys(name for each in self.questions for name in placeholders(each.prompt)):
+        for name in columns:
             _warn_once(
                 f"{{{name[:80]}}} goes to the model as it stands, since only a table that is given alone has "
                 "columns. A file's text comes before the question by itself"

@@ -12,7 +12,8 @@ from pathlib import Path
 from haloq.api.sources.layout import Layout
 from haloq.api.sources.questions import Asking, Question, text_part
 from haloq.api.sources.subjects import QuestionSource, Subject
-from haloq.api.sources.table_file import Record, TableFile, column_key
+from haloq.api.sources.tables.records import Record, column_key
+from haloq.api.sources.tables.table_file import TableFile, TableOptions
 from haloq.api.wire.answer_fields import distinct
 from haloq.api.wire.errors import HaloqError, RequestError
 from haloq.api.wire.source import Request
@@ -32,12 +33,12 @@ class TableSource(QuestionSource[Row]):
         path: Path,
         questions: Sequence[Question],
         asking: Asking,
-        limit: int | None = None,
-        encoding: str | None = None,
+        limit: int | None,
+        options: TableOptions,
     ) -> None:
         super().__init__(questions, asking, limit)
         wanted = [name for question in questions for name in placeholders(question.prompt)]
-        self._file = TableFile(path, wanted, encoding)
+        self._file = TableFile(path, wanted, options)
         self._columns = distinct(self._file.columns)
         self._places = {name: _place(name, self._file.columns, path) for name in wanted}
 
@@ -46,12 +47,13 @@ class TableSource(QuestionSource[Row]):
             text = json.dumps([self._columns, record.cells, record.problem])
             cells = record.cells + [""] * len(self._columns)
             label = {"row": number, "columns": dict(zip(self._columns, cells, strict=False))}
+            label |= {"notes": [record.note]} if record.note else {}
             # By content, so that a row stays the same when others are put above it.
             key = hashlib.sha256(text.encode()).hexdigest()[:32]
             yield Row(f"row-{number}", key, label, record.line, len(text) * len(self.questions), record)
 
     def layout(self) -> Layout:
-        return self._layout("row", self._columns)
+        return self._layout("row", self._columns, self._file.kinds)
 
     def _requests(self, subject: Row) -> list[Request]:
         if problem := self._problem(subject.record):
@@ -64,11 +66,6 @@ class TableSource(QuestionSource[Row]):
     def _problem(self, record: Record) -> str | None:
         if record.problem:
             return record.problem
-        if len(record.cells) > len(self._columns):
-            return (
-                f"the row has {len(record.cells)} cells and the header {len(self._columns)}: "
-                "put quotes around a cell that holds the delimiter"
-            )
         if any(place >= record.width for place in self._places.values()):
             return f"the row has only {record.width} of the header's {len(self._columns)} cells"
         used = [record.cells[place] for place in self._places.values() if place < len(record.cells)]

@@ -34,7 +34,7 @@ class SourceOptions:
     places: Annotated[
         list[str],
         typer.Argument(
-            help="A folder, a glob or files; a CSV or TSV table; or OpenAI Batch JSONL (- for stdin).",
+            help="A folder, a glob or files; a CSV, XLSX or Parquet table; or Batch JSONL (- for stdin).",
             metavar="SOURCE",
         ),
     ]
@@ -50,6 +50,10 @@ class SourceOptions:
     reasoning_effort: Annotated[str | None, _option("none (the default), low, high or max.", "LEVEL")] = None
     for_model: Annotated[str | None, _option("Only for workers with this model name.", "NAME")] = None
     encoding: Annotated[str | None, _option("Of text that is not Unicode, such as cp1250.", "NAME")] = None
+    sheet: Annotated[str | None, _option("Of a workbook. By default the first.", "NAME")] = None
+    header_row: Annotated[int | None, _option("The line of a table's header, or 0 for none.", "N", min=0)] = (
+        None
+    )
     evidence: Annotated[
         bool, typer.Option("--evidence", help="Give each answer a quote, a page and a confidence.")
     ] = False
@@ -83,7 +87,15 @@ class SourceOptions:
             self.evidence,
             self.stop_repeats,
         )
-        return Recipe(self.places, questions, asking, self.limit, self.encoding)
+        return Recipe(
+            self.places,
+            questions,
+            asking,
+            self.limit,
+            self.encoding,
+            sheet=self.sheet,
+            header_row=self.header_row,
+        )
 
     def own_files(self) -> list[Path]:
         """These may lie in the source's folder, and are no input."""

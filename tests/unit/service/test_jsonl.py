@@ -40,8 +40,13 @@ def read(content):
         ("\n \t\n" + "\n\n".join(TEXTS) + "\n\n").encode(),
         b"".join((text + "\n").encode("utf-8-sig") for text in TEXTS),
         "\n".join(json.dumps(line) for line in LINES).encode(),
+        json.dumps(LINES).encode(),
+        json.dumps(LINES, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-16"),
+        json.dumps({"requests": LINES}, indent=1).encode("utf-8-sig"),
+        "\n".join(json.dumps(line, indent=2) for line in LINES).encode(),
+        "".join(f"{text},\n" for text in TEXTS).encode(),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_a_file_reads_the_same_however_it_was_saved(content):
     items = read(content)
@@ -111,9 +116,11 @@ def test_memory_does_not_grow_with_the_lines(tmp_path):
 def test_any_damage_gives_items_that_can_be_stored(rounds):
     generator = random.Random(1)
     splinters = [b"\n", b"\0", b'"', b"\\ud800", b"\xff", b"{", b"[", b"]", b"null", b"1e999", b"true", b":"]
-    kinds = set()
+    kinds, texts = set(), [CLEAN, json.dumps(LINES, indent=1)]
     for _ in range(rounds):
-        content = bytearray(CLEAN.encode(generator.choice(["utf-8", "utf-8", "utf-16", "utf-32"])))
+        content = bytearray(
+            generator.choice(texts).encode(generator.choice(["utf-8", "utf-8", "utf-16", "utf-32"]))
+        )
         for _ in range(generator.randint(1, 4)):
             at = generator.randrange(len(content) + 1)
             content[at : at + generator.choice([0, 1, 9])] = generator.choice(splinters)
@@ -127,3 +134,19 @@ def test_any_damage_gives_items_that_can_be_stored(rounds):
                 assert PackedRequest.of(item).unpack() == (item, item.seed)
                 assert Router().route(item, 0)["tokens"] > 0
     assert kinds == {Request, BadLine}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    "damage", ['"a "quote"', '"open', "[" * 5000, "1" * 5000, json.dumps("x" * 300_000)], ids=range(5)
+)
+def test_a_bad_request_of_an_array_fails_alone(monkeypatch, indent, damage):
+    monkeypatch.setattr(jsonl, "MAX_LINE_CHARACTERS", 200_000)
+    lines = [chat_line(str(n), "bad" if n == 300 else "é" * 20_000 * (n == 5)) for n in range(600)]
+    items = read(json.dumps(lines, indent=indent).replace('"bad"', damage).encode())
+    assert [item.custom_id for item in items] == [None if n == 300 else str(n) for n in range(600)]
+
+
+def test_an_array_that_is_cut_short_says_so():
+    *whole, end = read(json.dumps(LINES)[:-1].encode())
+    assert len(whole) == 2 and "cut short" in end.error.message

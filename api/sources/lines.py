@@ -1,0 +1,20 @@
+"""The lines of a text file, so that one that is too long or badly encoded can fail alone."""
+
+import codecs
+from collections.abc import Iterator
+from typing import IO
+
+MARK_ERRORS = "haloq.mark"  # as `errors` when a file is opened
+UNDECODABLE = "\udcff"  # no decoder yields a lone surrogate, so it marks the bytes that one refused
+codecs.register_error(MARK_ERRORS, lambda error: (UNDECODABLE, getattr(error, "end", 0)))
+
+
+def bounded_lines(file: IO[str], most_characters: int) -> Iterator[str | None]:
+    """`None` stands for one past the limit."""
+    while line := file.readline(most_characters + 1):
+        if len(line) > most_characters and not line.endswith("\n"):
+            while line and not line.endswith("\n"):
+                line = file.readline(2**20)
+            yield None
+        else:
+            yield line

@@ -1,0 +1,1 @@
+"""Tables of rows: CSV and TSV, XLSX and Parquet."""
