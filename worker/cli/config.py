@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from haloq.api.wire.errors import HaloqError, NewerFormatError
+from haloq.worker.files.folders import box_redis_url
 
 FORMAT_VERSION = 1
 _PREFIX = "HALOQ_"
@@ -55,6 +56,8 @@ def read_settings_file() -> SettingsFile:
         variable, value = _PREFIX + folder.upper(), _single(folder, values.get(folder, ""))
         if value and not os.environ.get(variable):
             os.environ[variable] = value
+    if url := box_redis_url():
+        values.setdefault("redis", url)
     return SettingsFile(path, values)
 
 

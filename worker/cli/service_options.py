@@ -14,6 +14,7 @@ from haloq.worker.files.folders import home_folder
 from haloq.worker.settings import EngineSettings
 
 if TYPE_CHECKING:
+    from haloq.api.http.webhooks import Webhook
     from haloq.api.store.connection import Connection
 
 _log = logging.getLogger(__name__)
@@ -43,6 +44,24 @@ class CheckpointOptions:
             checkpoint_bytes=size_bytes,
             checkpoint_seconds=parse_duration(self.checkpoint_every),
         )
+
+
+@dataclass(frozen=True)
+class WebhookOptions:
+    """An option group: see `with_option_groups`."""
+
+    webhook_url: Annotated[
+        str | None,
+        setting("webhook-url", "Is told when a batch or a firing ends.", metavar="URL", show_default=False),
+    ] = None
+    webhook_secret: Annotated[
+        str | None, setting("webhook-secret", "Signs what it is told.", metavar="SECRET", show_default=False)
+    ] = None
+
+    def sender(self) -> "Webhook | None":
+        from haloq.api.http.webhooks import Webhook
+
+        return Webhook(self.webhook_url, self.webhook_secret or "") if self.webhook_url else None
 
 
 def model_names(model: str) -> tuple[str, ...]:

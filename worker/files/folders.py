@@ -18,3 +18,15 @@ def _folder(variable: str, xdg_variable: str, under_home: str) -> Path:
     if chosen := os.environ.get(variable):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get(xdg_variable) or Path.home() / under_home) / "haloq"
+
+
+def box_address_file() -> Path:
+    return home_folder() / "server" / "address"
+
+
+def box_redis_url() -> str | None:
+    """That of the embedded Redis of a running `haloq serve`."""
+    try:
+        return box_address_file().read_text()
+    except OSError:
+        return None

@@ -11,6 +11,7 @@ local now = clock[1] + clock[2] / 1e6
 local BATCHES, LEASES, DEADLINES = 'haloq:batches', 'haloq:leases', 'haloq:deadlines'
 local LINE_PARTS = { 'requests', 'routes', 'results', 'payloads', 'payload_uses', 'deltas', 'prefills' }
 local TURNS_PER_PRIORITY = 1e12
+local EVENTS, EVENTS_WANTED, MOST_EVENTS = 'haloq:events', 'haloq:events_wanted', 10000
 local LIVE, LIVE_PRIORITY = 'haloq:live', 200
 
 local function batch_key(id, part)
@@ -114,6 +115,15 @@ local function tell_workers()
   redis.pcall('PUBLISH', 'haloq:wake', '')
 end
 
+-- For the webhook. The event is stored with the change that it tells of, so no crash can lose it.
+local function announce(kind, data)
+  if call('EXISTS', EVENTS_WANTED) == 0 then return end
+  local id = 'evt_' .. redis.sha1hex(kind .. data.id .. clock[1] .. clock[2])
+  local event = { id = id, object = 'event', type = kind, created_at = tonumber(clock[1]), data = data }
+  call('ZADD', EVENTS, now, cjson.encode(event))
+  if call('ZCARD', EVENTS) > MOST_EVENTS then call('ZPOPMAX', EVENTS) end
+end
+
 -- Results stay. Unfinished requests stay too, in no queue, for a retry.
 local function stop(id, status)
   call('ZREM', DEADLINES, id)
@@ -127,7 +137,7 @@ local function stop(id, status)
     call('UNLINK', batch_key(id, 'pending:' .. queue), batch_key(id, 'oversize:' .. queue))
   end
   call('HSET', batch_key(id), 'status', status, 'finished_at', now)
-  call('SREM', 'haloq:active', id)
+  if call('SREM', 'haloq:active', id) == 1 then announce('batch.' .. status, { id = id }) end
   if call('ZREM', LIVE, id) == 1 then call('XADD', batch_key(id, 'deltas'), '*', 'end', status) end
   if status ~= 'completed' then tell_workers() end
   expire_later(id)

@@ -101,6 +101,8 @@ function actions.finish()
   call('LTRIM', key('finished'), 0, HISTORY - 1)
   call('UNLINK', key('plan'))
   call('HDEL', key(), 'problem')
+  announce('firing.' .. firing.outcome.status,
+    { id = args.name .. '/' .. firing.number, schedule = args.name, number = firing.number, outcome = firing.outcome })
   if firing.outcome.status == 'failed' then call('HINCRBY', TOTALS, 'failed', 1) end
   return true
 end

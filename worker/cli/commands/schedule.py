@@ -15,7 +15,7 @@ import typer
 from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import AsJson
-from haloq.worker.cli.service_options import Priority, RedisUrl, warn_about
+from haloq.worker.cli.service_options import Priority, RedisUrl, WebhookOptions, warn_about
 from haloq.worker.cli.source_options import SourceOptions
 from haloq.worker.cli.terminal import printable, say
 from haloq.worker.cli.units import parse_duration
@@ -142,8 +142,10 @@ def run_now(
 
 
 @app.command()
+@with_option_groups
 def scheduler(
     redis: RedisUrl,
+    webhook: WebhookOptions,
     host: Annotated[str | None, typer.Option(metavar="NAME", help="By default this machine's name.")] = None,
 ) -> None:
     """Fire the schedules. Run it where their folders are; two may run at once."""
@@ -152,6 +154,8 @@ def scheduler(
 
     start_logging()
     schedules, host = _schedules(redis), host or socket.gethostname()
+    if sender := webhook.sender():
+        sender.start(redis)
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.append(received))

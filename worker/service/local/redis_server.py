@@ -39,15 +39,16 @@ def embedded_redis(folder: Path, maxmemory_bytes: int, keep_data: bool) -> Itera
         if keep_data:
             # Its file may be damaged, or another server's. The journal has all but the latest results.
             with suppress(HaloqError):
-                url = stack.enter_context(_server(folder, maxmemory_bytes))
+                url, _ = stack.enter_context(running_redis(folder, maxmemory_bytes))
         if url is None:
             shutil.rmtree(folder, ignore_errors=True)
-            url = stack.enter_context(_server(folder, maxmemory_bytes))
+            url, _ = stack.enter_context(running_redis(folder, maxmemory_bytes))
         yield url
 
 
 @contextmanager
-def _server(folder: Path, maxmemory_bytes: int) -> Iterator[str]:
+def running_redis(folder: Path, maxmemory_bytes: int) -> Iterator[tuple[str, "subprocess.Popen[bytes]"]]:
+    """Yields the URL and the process. Data that it cannot read is left as it is."""
     folder.mkdir(mode=0o700, exist_ok=True)
     log_path = folder / "log"
     with _socket_path(folder) as socket_path, log_path.open("wb") as log:
@@ -72,7 +73,7 @@ def _server(folder: Path, maxmemory_bytes: int) -> Iterator[str]:
                     last_line = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
                     raise HaloqError(f"the embedded Redis in {folder} did not start: {last_line}")
                 time.sleep(0.005)
-            yield f"unix://{quote(str(socket_path))}"
+            yield f"unix://{quote(str(socket_path))}", server
         finally:
             server.kill()  # it has written all that it confirmed
             server.wait()

@@ -1,0 +1,150 @@
+"""One box, started by one command, and the stock OpenAI client."""
+
+import json
+import signal
+
+import openai
+import pydantic
+import pytest
+
+from haloq.api import Client
+from support.service import Haloq, chat_line, has_ended, wait_until
+from support.vision import asking, noise_image, tiny_vision
+
+USER = [{"role": "user", "content": "Name a knot."}]
+PING = {"name": "ping", "parameters": {"type": "object", "additionalProperties": False}, "strict": True}
+THINKING = {"max_tokens": 60, "seed": 1, "extra_body": {"reasoning_budget": 8}}
+CHATS = {
+    "reasoning": {"messages": USER, "n": 2, "logprobs": True, "top_logprobs": 2, **THINKING},
+    "tools": {
+        "messages": USER,
+        "tools": [{"type": "function", "function": PING}],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        **THINKING | {"max_tokens": 120},
+    },
+    "image": asking(noise_image(0), "What is it?", max_tokens=8, seed=2, reasoning_effort="none"),
+}
+
+
+class Box:
+    def __init__(self, haloq):
+        model, vision = tiny_vision("deepseek41")
+        options = ["--vision", vision, "--name", "tiny", "--threads", 1, "--max-sequences", 2]
+        self.haloq, self.command = haloq, haloq.start("serve", "--model", model, "--port", 0, *options)
+        self.url = self.command.wait_for(r"serving (http\S+/v1)")[1]
+        self.api = openai.OpenAI(base_url=self.url, api_key="unused", _strict_response_validation=True)
+        self.client = Client(self.command.wait_for(r"embedded Redis is at (unix:[\w/.%-]+)")[1])
+
+    def in_a_batch(self, url, body):
+        body = {name: value for name, value in body.items() if name != "extra_body"} | body.get("extra_body", {})
+        batch = self.client.submit([{"custom_id": "a", "url": url, "body": body}])
+        self.client.wait(batch.id)
+        return next(self.client.results(batch.id)).body
+
+
+@pytest.fixture(scope="module")
+def box(tmp_path_factory):
+    with Haloq(tmp_path_factory.mktemp("box")) as haloq:
+        yield Box(haloq)
+
+
+def test_the_models_are_listed_and_an_unknown_one_is_refused_with_them(box):
+    assert "tiny" in [model.id for model in box.api.models.list()]
+    assert all(box.api.models.retrieve(model.id).id == model.id for model in box.api.models.list())
+    with pytest.raises(openai.NotFoundError, match=r"'gpt-4o'.*tiny"):
+        box.api.chat.completions.create(model="gpt-4o", messages=USER)
+
+
+@pytest.mark.parametrize("name", CHATS)
+def test_a_chat_is_the_same_plain_streamed_and_in_a_batch(box, name):
+    asked = CHATS[name] | {"model": "tiny"}
+    batched = box.in_a_batch("/v1/chat/completions", asked)
+    assert box.api.chat.completions.create(**asked).to_dict()["choices"] == batched["choices"]
+    *chunks, last = box.api.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True})
+    assert last.usage.completion_tokens == batched["usage"]["completion_tokens"]
+    for whole in batched["choices"]:
+        pieces = [each for chunk in chunks for each in chunk.to_dict()["choices"] if each["index"] == whole["index"]]
+        for field in ("content", "reasoning_content"):
+            assert "".join(each["delta"].get(field, "") for each in pieces) == (whole["message"].get(field) or "")
+        calls = [call for each in pieces for call in each["delta"].get("tool_calls", [])]
+        assert calls == [{"index": 0, **call} for call in whole["message"].get("tool_calls", [])]
+        assert bool(calls) == (name == "tools")
+        assert (pieces[-1]["finish_reason"], pieces[-1]["logprobs"]) == (whole["finish_reason"], whole["logprobs"])
+
+
+@pytest.mark.parametrize("tools", [{}, {"tools": [{"type": "function", **PING}], "tool_choice": "required"}])
+def test_a_response_is_the_same_plain_streamed_and_in_a_batch(box, tools):
+    asked = {"model": "tiny", "input": "Hi", "max_output_tokens": 100, "parallel_tool_calls": False, **tools}
+    asked["extra_body"] = {"seed": 3, "reasoning_budget": 8}
+
+    def said(response):
+        return [{key: value for key, value in item.items() if key != "id"} for item in response["output"]]
+
+    batched = box.in_a_batch("/v1/responses", asked)
+    assert [item["type"] for item in batched["output"]] == ["reasoning", "function_call" if tools else "message"]
+    plain = box.api.responses.create(**asked)
+    assert said(plain.to_dict()) == said(batched)
+    events = list(box.api.responses.create(**asked, stream=True))
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert said(events[-1].response.to_dict()) == said(batched)
+    assert [each.item for each in events if each.type == "response.output_item.done"] == events[-1].response.output
+    assert "".join(each.delta for each in events if each.type == "response.output_text.delta") == plain.output_text
+
+
+def test_the_clients_helpers_parse_a_schema_from_a_stream(box):
+    class Boat(pydantic.BaseModel):
+        floats: bool
+
+    asked = {"model": "tiny", "temperature": 0}
+    with box.api.chat.completions.stream(messages=USER, response_format=Boat, reasoning_effort="none", **asked) as chat:
+        assert isinstance(chat.get_final_completion().choices[0].message.parsed, Boat)
+    with box.api.responses.stream(input=USER, text_format=Boat, reasoning={"effort": "none"}, **asked) as response:
+        assert isinstance(response.get_final_response().output_parsed, Boat)
+
+
+def test_an_echo_scores_the_prompt_as_it_was_scored_when_it_was_written(box):
+    asked = {"model": "tiny", "temperature": 0, "logprobs": 1}
+    more = {"return_token_ids": True, "ignore_eos": True}
+    (written,) = box.api.completions.create(prompt=[5, 6], max_tokens=4, extra_body=more, **asked).choices
+    prompts = [[7], [5, 6, *written.token_ids]]
+    lax = box.api.with_options()
+    lax._strict_response_validation = False  # its types lack the null that OpenAI gives the first token
+    scored = lax.completions.create(prompt=prompts, max_tokens=0, echo=True, **asked)
+    assert [choice.logprobs.token_logprobs[0] for choice in scored.choices] == [None, None]
+    assert scored.choices[1].logprobs.token_logprobs[2:] == written.logprobs.token_logprobs
+    assert (scored.usage.prompt_tokens, scored.usage.completion_tokens) == (7, 0)
+    texts = ["", ""]
+    for chunk in lax.completions.create(prompt=[[7], [5, 6]], max_tokens=4, stream=True, extra_body=more, **asked):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts[1] == written.text
+
+
+def test_a_refusal_of_the_worker_is_the_status_of_a_stream(box):
+    with pytest.raises(openai.BadRequestError) as raised:
+        box.api.responses.create(model="tiny", input="Hi", max_output_tokens=10**7, stream=True)
+    assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "input")
+
+
+def test_a_call_passes_a_full_batch_streams_and_ends_when_its_client_leaves(box):
+    endless = {"max_tokens": 8000, "ignore_eos": True}
+    batch = box.client.submit([chat_line(number, **endless) for number in range(20)], priority=100)
+    wait_until(lambda: box.client.status(batch.id).running >= 4)
+    options = {"max_tokens": 8000, "reasoning_effort": "none", "extra_body": {"ignore_eos": True}}
+    with box.api.chat.completions.create(model="tiny", messages=USER, stream=True, **options) as stream:
+        assert next(chunk for chunk in stream if chunk.choices[0].delta.content)
+        assert box.client.status(batch.id).counts.done == 0
+        box.client.cancel(batch.id)
+    wait_until(lambda: box.client.workers()[0].state == "idle")
+    assert box.client.workers()[0].counters["decode_tokens"] < 8000
+
+
+def test_other_commands_find_the_box_and_it_keeps_its_batches_over_a_restart(box):
+    batch = box.client.wait(box.client.submit([chat_line("kept")]).id)
+    assert json.loads(box.haloq("status", batch.id, "--json").stdout)["status"] == "completed"
+    assert "another `haloq serve`" in box.haloq("serve", "--model", "m", "--port", 0, status=2).stderr
+    children = box.command.descendants()
+    box.command.process.send_signal(signal.SIGTERM)
+    box.command.finish()
+    assert all(map(has_ended, children))
+    assert Box(box.haloq).api.batches.retrieve(batch.id).status == "completed"
