@@ -41,7 +41,7 @@ def _why_not(worker: Worker) -> str | None:
     if worker.state in ("idle", "working"):
         return None
     if worker.state == "paused":
-        return f"{worker.id} is paused" + (f" ({worker.problem})" if worker.problem else "")
+        return f"{worker.id} is paused" + (f" ({worker.note})" if worker.note else "")
     return worker.problem
 
 

@@ -77,7 +77,9 @@ class Webhook:
         connect = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
         try:
             with closing(connect(url.netloc, timeout=_TIMEOUT_SECONDS)) as link:
-                link.request("POST", (url.path or "/") + (url.query and f"?{url.query}"), event.content, headers)
+                link.request(
+                    "POST", (url.path or "/") + (url.query and f"?{url.query}"), event.content, headers
+                )
                 status = link.getresponse().status
         except (OSError, ValueError, http.client.HTTPException) as error:
             return getattr(error, "strerror", None) or type(error).__name__

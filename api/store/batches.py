@@ -49,12 +49,14 @@ class Batches:
         metadata: Mapping[str, str] | None = None,
         origin: Mapping[str, Any] | None = None,
         submitted_at: float | None = None,
+        quiet: bool = False,
         label: str | None = None,
         source: str | None = None,
     ) -> str:
         """Returns the id of an empty batch, or of the one that was already created for `key`.
 
         With `reuse_seconds`, that one counts only if it is younger, and was not ended early.
+        No webhook hears of the end of a `quiet` one.
         """
         if priority not in PRIORITIES:
             raise HaloqError(f"a priority is a whole number from -100 to 100, not {priority}")
@@ -72,6 +74,7 @@ class Batches:
             keep_seconds=math.ceil(keep_seconds),
             window_seconds=window_seconds,
             submitted_at=submitted_at,
+            quiet=quiet,
             details=json.dumps(details | {"label": label, "source": source and source[:_LONGEST_SOURCE]}),
         )
         return created.decode()

@@ -106,7 +106,9 @@ class _Child:
             prepared = prepare_request(frontend, request, seed, assignment.submitted_at)
             if not isinstance(prepared, Prepared):
                 on_end = partial(self._answer_with, assignment.ticket, request)
-                self._documents.add(assignment.ticket, prepared, assignment.part_answers, on_end)
+                self._documents.add(
+                    assignment.ticket, prepared, assignment.part_answers, on_end, is_live(assignment.ticket)
+                )
                 return
             engine.submit(replace(prepared.job, id=assignment.ticket, live=is_live(assignment.ticket)))
         except Exception as error:
@@ -150,9 +152,11 @@ class _Child:
 
     def _tend_live_calls(self, engine: Engine, frontend: Frontend) -> None:
         """They begin, stream and end also in the middle of a sweep."""
-        for ticket in list(filter(is_live, self._arrived)):
+        for ticket in (arrived := list(filter(is_live, self._arrived))):
             self._submit(engine, frontend, self._arrived.pop(ticket))
-        self._take(engine, engine.take_live_outcomes())
+        self._take(engine, ended := engine.take_live_outcomes())
+        if arrived or ended:
+            self._documents.feed(engine)
         for ticket, before in list(self._streamed_tokens.items()):
             if ticket not in self._running:
                 del self._streamed_tokens[ticket]

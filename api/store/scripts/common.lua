@@ -137,7 +137,7 @@ local function stop(id, status)
     call('UNLINK', batch_key(id, 'pending:' .. queue), batch_key(id, 'oversize:' .. queue))
   end
   call('HSET', batch_key(id), 'status', status, 'finished_at', now)
-  if call('SREM', 'haloq:active', id) == 1 then announce('batch.' .. status, { id = id }) end
+  if call('SREM', 'haloq:active', id) == 1 and not field(id, 'quiet') then announce('batch.' .. status, { id = id }) end
   if call('ZREM', LIVE, id) == 1 then call('XADD', batch_key(id, 'deltas'), '*', 'end', status) end
   if status ~= 'completed' then tell_workers() end
   expire_later(id)

@@ -15,6 +15,7 @@ if holder then call('HDEL', batch_key(holder), 'key') end
 call('HSET', batch_key(id), 'key', args.key, 'status', 'validating', 'total', 0, 'created_at', now,
   'submitted_at', args.submitted_at or now, 'priority', args.priority,
   'keep_seconds', args.keep_seconds, 'details', args.details)
+if args.quiet then call('HSET', batch_key(id), 'quiet', 1) end
 if args.window_seconds then
   call('HSET', batch_key(id), 'deadline', now + args.window_seconds)
   call('ZADD', DEADLINES, now + args.window_seconds, id)

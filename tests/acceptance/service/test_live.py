@@ -37,7 +37,9 @@ class Box:
         self.client = Client(self.command.wait_for(r"embedded Redis is at (unix:[\w/.%-]+)")[1])
 
     def in_a_batch(self, url, body):
-        body = {name: value for name, value in body.items() if name != "extra_body"} | body.get("extra_body", {})
+        body = {name: value for name, value in body.items() if name != "extra_body"} | body.get(
+            "extra_body", {}
+        )
         batch = self.client.submit([{"custom_id": "a", "url": url, "body": body}])
         self.client.wait(batch.id)
         return next(self.client.results(batch.id)).body
@@ -61,16 +63,25 @@ def test_a_chat_is_the_same_plain_streamed_and_in_a_batch(box, name):
     asked = CHATS[name] | {"model": "tiny"}
     batched = box.in_a_batch("/v1/chat/completions", asked)
     assert box.api.chat.completions.create(**asked).to_dict()["choices"] == batched["choices"]
-    *chunks, last = box.api.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True})
+    *chunks, last = box.api.chat.completions.create(
+        **asked, stream=True, stream_options={"include_usage": True}
+    )
     assert last.usage.completion_tokens == batched["usage"]["completion_tokens"]
     for whole in batched["choices"]:
-        pieces = [each for chunk in chunks for each in chunk.to_dict()["choices"] if each["index"] == whole["index"]]
+        pieces = [
+            each for chunk in chunks for each in chunk.to_dict()["choices"] if each["index"] == whole["index"]
+        ]
         for field in ("content", "reasoning_content"):
-            assert "".join(each["delta"].get(field, "") for each in pieces) == (whole["message"].get(field) or "")
+            assert "".join(each["delta"].get(field, "") for each in pieces) == (
+                whole["message"].get(field) or ""
+            )
         calls = [call for each in pieces for call in each["delta"].get("tool_calls", [])]
         assert calls == [{"index": 0, **call} for call in whole["message"].get("tool_calls", [])]
         assert bool(calls) == (name == "tools")
-        assert (pieces[-1]["finish_reason"], pieces[-1]["logprobs"]) == (whole["finish_reason"], whole["logprobs"])
+        assert (pieces[-1]["finish_reason"], pieces[-1]["logprobs"]) == (
+            whole["finish_reason"],
+            whole["logprobs"],
+        )
 
 
 @pytest.mark.parametrize("tools", [{}, {"tools": [{"type": "function", **PING}], "tool_choice": "required"}])
@@ -82,14 +93,22 @@ def test_a_response_is_the_same_plain_streamed_and_in_a_batch(box, tools):
         return [{key: value for key, value in item.items() if key != "id"} for item in response["output"]]
 
     batched = box.in_a_batch("/v1/responses", asked)
-    assert [item["type"] for item in batched["output"]] == ["reasoning", "function_call" if tools else "message"]
+    assert [item["type"] for item in batched["output"]] == [
+        "reasoning",
+        "function_call" if tools else "message",
+    ]
     plain = box.api.responses.create(**asked)
     assert said(plain.to_dict()) == said(batched)
     events = list(box.api.responses.create(**asked, stream=True))
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert said(events[-1].response.to_dict()) == said(batched)
-    assert [each.item for each in events if each.type == "response.output_item.done"] == events[-1].response.output
-    assert "".join(each.delta for each in events if each.type == "response.output_text.delta") == plain.output_text
+    assert [each.item for each in events if each.type == "response.output_item.done"] == events[
+        -1
+    ].response.output
+    assert (
+        "".join(each.delta for each in events if each.type == "response.output_text.delta")
+        == plain.output_text
+    )
 
 
 def test_the_clients_helpers_parse_a_schema_from_a_stream(box):
@@ -97,12 +116,17 @@ def test_the_clients_helpers_parse_a_schema_from_a_stream(box):
         floats: bool
 
     asked = {"model": "tiny", "temperature": 0}
-    with box.api.chat.completions.stream(messages=USER, response_format=Boat, reasoning_effort="none", **asked) as chat:
+    with box.api.chat.completions.stream(
+        messages=USER, response_format=Boat, reasoning_effort="none", **asked
+    ) as chat:
         assert isinstance(chat.get_final_completion().choices[0].message.parsed, Boat)
-    with box.api.responses.stream(input=USER, text_format=Boat, reasoning={"effort": "none"}, **asked) as response:
+    with box.api.responses.stream(
+        input=USER, text_format=Boat, reasoning={"effort": "none"}, **asked
+    ) as response:
         assert isinstance(response.get_final_response().output_parsed, Boat)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_an_echo_scores_the_prompt_as_it_was_scored_when_it_was_written(box):
     asked = {"model": "tiny", "temperature": 0, "logprobs": 1}
     more = {"return_token_ids": True, "ignore_eos": True}
@@ -115,7 +139,9 @@ def test_an_echo_scores_the_prompt_as_it_was_scored_when_it_was_written(box):
     assert scored.choices[1].logprobs.token_logprobs[2:] == written.logprobs.token_logprobs
     assert (scored.usage.prompt_tokens, scored.usage.completion_tokens) == (7, 0)
     texts = ["", ""]
-    for chunk in lax.completions.create(prompt=[[7], [5, 6]], max_tokens=4, stream=True, extra_body=more, **asked):
+    for chunk in lax.completions.create(
+        prompt=[[7], [5, 6]], max_tokens=4, stream=True, extra_body=more, **asked
+    ):
         texts[chunk.choices[0].index] += chunk.choices[0].text
     assert texts[1] == written.text
 

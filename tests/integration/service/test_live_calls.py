@@ -14,6 +14,7 @@ from haloq.api import Client
 from haloq.api.schedules.schedule import Outcome, Schedule
 from haloq.api.schedules.store import Charge, Schedules
 from haloq.api.schedules.timetable import Timetable
+from haloq.api.sources.questions import Question
 from haloq.api.sources.recipe import Recipe
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import Leases
@@ -31,7 +32,7 @@ RECORD = Worker("w", ["m"], "idle", 0)
 class Receiver(BaseHTTPRequestHandler):
     """Answers each event's first delivery with a redirect, which is no success."""
 
-    posts, seen = queue.SimpleQueue(), set()  # noqa: RUF012
+    posts, seen = queue.SimpleQueue(), set()
 
     def do_POST(self):
         name, body = self.headers["webhook-id"], self.rfile.read(int(self.headers["content-length"]))
@@ -49,9 +50,18 @@ class Receiver(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("live")
-    with RedisServer(folder / "redis") as redis, Haloq(folder) as haloq, HTTPServer(("127.0.0.1", 0), Receiver) as hook:
+    with (
+        RedisServer(folder / "redis") as redis,
+        Haloq(folder) as haloq,
+        HTTPServer(("127.0.0.1", 0), Receiver) as hook,
+    ):
         threading.Thread(target=hook.serve_forever, daemon=True).start()
-        options = ["--webhook-url", f"http://127.0.0.1:{hook.server_port}/hook?a=1", "--webhook-secret", SECRET]
+        options = [
+            "--webhook-url",
+            f"http://127.0.0.1:{hook.server_port}/hook?a=1",
+            "--webhook-secret",
+            SECRET,
+        ]
         yield redis, haloq.server(redis.url, "--max-live-calls", 1, *options)[1]
         hook.shutdown()
 
@@ -119,7 +129,9 @@ def test_a_stream_that_moves_to_another_worker_goes_on_or_fails_but_never_mixes(
         publish_deltas(Connection(redis.url), [(request.ticket, deltas)])
 
     def read():
-        return "".join(each.choices[0].delta.content or "" for each in api.chat.completions.create(**ASKED, stream=True))
+        return "".join(
+            each.choices[0].delta.content or "" for each in api.chat.completions.create(**ASKED, stream=True)
+        )
 
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(read)
@@ -149,7 +161,9 @@ def next_event(api):
     return api.webhooks.unwrap(body, headers)
 
 
-def test_a_batch_says_that_nobody_serves_its_model_and_its_end_is_posted_until_it_is_taken(api, redis, worker):
+def test_a_batch_says_that_nobody_serves_its_model_and_its_end_is_posted_until_it_is_taken(
+    api, redis, worker
+):
     with Client(redis.url) as client:
         unserved, served = (client.submit([chat_line("a", model=model)]) for model in ("absent", "m"))
     assert "'absent'" in api.batches.retrieve(unserved.id).obstacles[0]
@@ -163,7 +177,14 @@ def test_a_batch_says_that_nobody_serves_its_model_and_its_end_is_posted_until_i
 
 def test_the_end_of_a_firing_is_posted(api, redis, tmp_path):
     schedules = Schedules(Connection(redis.url))
-    schedules.save(SCHEDULE)
+    schedules.save(
+        Schedule(
+            "n",
+            Recipe([str(tmp_path)], [Question("a", "What?")]),
+            Timetable("0 2 * * *", "UTC"),
+            str(tmp_path / "out"),
+        )
+    )
     schedules.run_now("n")
     assert schedules.lock("n", "s")
     Charge(schedules, schedules.state("n"), "s").finish(Outcome("failed", "no folder"))

@@ -31,7 +31,8 @@ def serve(
         list[str] | None, setting("model", "Also run a worker for this model. May repeat.", metavar="M")
     ] = None,
     redis: Annotated[
-        str | None, setting("redis", "A shared Redis, not an embedded one.", metavar="URL", show_default=False)
+        str | None,
+        setting("redis", "A shared Redis, not an embedded one.", metavar="URL", show_default=False),
     ] = None,
     redis_memory: Annotated[
         str, setting("redis-memory", "The most that an embedded Redis holds.", metavar="SIZE")
@@ -50,7 +51,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's API: live calls, files and batches.
 
-    With --model it also runs a worker, which gets any option of `haloq worker`, and a Redis unless one is named.
+    With --model it also runs a worker, which takes the options of `haloq worker`, and if need be a Redis.
     """
     from haloq.api.http.app import create_app
     from haloq.api.http.guard import is_loopback
@@ -129,6 +130,8 @@ def _run(application: Any, listener: "socket", chores: Sequence[Callable[[], Non
                 failures.append(error)
             return bool(failures) or await super().on_tick(counter)
 
-    Server(uvicorn.Config(application, log_config=None, access_log=False, timeout_graceful_shutdown=5)).run([listener])
+    Server(uvicorn.Config(application, log_config=None, access_log=False, timeout_graceful_shutdown=5)).run(
+        [listener]
+    )
     if failures:
         raise failures[0]

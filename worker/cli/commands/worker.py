@@ -10,7 +10,13 @@ import typer
 from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import EngineOptions, require_engine, setting
-from haloq.worker.cli.service_options import CheckpointOptions, RedisUrl, model_names, warn_about
+from haloq.worker.cli.service_options import (
+    CheckpointOptions,
+    RedisUrl,
+    WebhookOptions,
+    model_names,
+    warn_about,
+)
 from haloq.worker.cli.units import parse_duration
 from haloq.worker.settings import EngineSettings
 
@@ -39,6 +45,7 @@ def worker(
     redis: RedisUrl,
     engine: EngineOptionsForSeveral,
     checkpoints: CheckpointOptions,
+    webhook: WebhookOptions,
     name: Annotated[
         list[str] | None, setting("name", "Another name for the first model. May repeat.")
     ] = None,
@@ -87,6 +94,8 @@ def worker(
     start_logging()
     connection = Connection(redis, retries=10)  # Redis may be starting too
     warn_about(connection)
+    if sender := webhook.sender():
+        sender.start(redis)
     held_bytes = min(memory.total_bytes for memory in (host_memory(), cgroup_memory()) if memory) // 256
     other_bytes = PROCESS_BYTES + 2 * (held_bytes + 2 * MOST_BYTES) + connection.local_growth_bytes()
     connection.close()

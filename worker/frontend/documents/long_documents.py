@@ -20,6 +20,7 @@ class _Work:
     parts: list[list[Json]]
     known: Mapping[str, str]  # responses from before a crash
     on_end: Callable[[Json | Exception], None]
+    live: bool
     begun: int = 0  # jobs of the present round
     responses: dict[int, Json] = field(default_factory=dict)  # to those
 
@@ -46,6 +47,7 @@ class LongDocuments:
         asked: Fitting | TooLong,
         known: Mapping[str, str],
         on_end: Callable[[Json | Exception], None],
+        live: bool = False,
     ) -> None:
         """`on_end` gets the response, or why there is none."""
         inquiry = Inquiry(asked)
@@ -54,10 +56,11 @@ class LongDocuments:
         shared = (work.parts for work in self._work.values() if work.document == document)
         parts = next(shared, None) or inquiry.split(self._on_progress)
         inquiry.begin(parts)
-        self._work[ticket] = _Work(inquiry, document, parts, known, on_end)
+        self._work[ticket] = _Work(inquiry, document, parts, known, on_end, live)
 
     def feed(self, engine: Engine) -> None:
-        while len(self._jobs) < 2 * engine.info.max_sequences and (ticket := self._next_in_line()):
+        """A live call has room of its own."""
+        while ticket := self._next_in_line(2 * engine.info.max_sequences):
             try:
                 self._begin_job(engine, ticket, self._work[ticket])
             except Exception as error:
@@ -85,9 +88,14 @@ class LongDocuments:
                 del self._jobs[job_id]
                 engine.cancel(job_id)
 
-    def _next_in_line(self) -> str | None:
+    def _next_in_line(self, most_jobs: int) -> str | None:
         """All the questions about one part run together, so that they share its prefill."""
         ready = {ticket: work for ticket, work in self._work.items() if work.begun < len(work.inquiry.steps)}
+        live = {ticket: work for ticket, work in ready.items() if work.live}
+        if live and sum(self._work[ticket].live for ticket, _, _ in self._jobs.values()) < most_jobs:
+            ready = live
+        elif len(self._jobs) >= most_jobs:
+            return None
         oldest = next((work.document for work in ready.values()), None)
         relatives = [ticket for ticket, work in ready.items() if work.document == oldest]
         return min(relatives, key=lambda each: ready[each].place_in_line, default=None)
@@ -100,7 +108,7 @@ class LongDocuments:
             self._note(engine, ticket, index, json.loads(work.known[name]))
         else:
             prepared = work.inquiry.steps[index].prepare()
-            engine.submit(replace(prepared.job, id=f"{ticket}/{name}"))
+            engine.submit(replace(prepared.job, id=f"{ticket}/{name}", live=work.live))
             self._jobs[f"{ticket}/{name}"] = (ticket, index, prepared)
 
     def _note(self, engine: Engine, ticket: str, index: int, response: Json) -> None:

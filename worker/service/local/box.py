@@ -32,13 +32,15 @@ class BoxRedis:
 
 @contextmanager
 def box_redis(maxmemory_bytes: int) -> Iterator[BoxRedis]:
-    """Its data stays from one start to the next. While it runs, other commands find it by its address file."""
+    """Its data stays from one start to the next. While it runs, other commands find it by a file."""
     address = box_address_file()
     try:
         address.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = lock_now(address.parent)
     except BlockingIOError:
-        raise HaloqError(f"another `haloq serve` is using {address.parent}: stop it, or set HALOQ_HOME") from None
+        raise HaloqError(
+            f"another `haloq serve` is using {address.parent}: stop it, or set HALOQ_HOME"
+        ) from None
     except OSError as error:
         raise HaloqError(f"cannot use {address.parent}: {error.strerror}") from None
     try:
@@ -86,7 +88,9 @@ class BoxWorker:
     def _start(self) -> None:
         program = [sys.executable, "-P", "-c", "from haloq.worker.cli.main import main; main()"]
         environment = os.environ | {"HALOQ_REDIS": self._redis_url}  # it may hold a password
-        self._process = start_child([*program, "worker", *self._arguments], stdin=subprocess.DEVNULL, env=environment)
+        self._process = start_child(
+            [*program, "worker", *self._arguments], stdin=subprocess.DEVNULL, env=environment
+        )
         self._started_at = time.monotonic()
 
     def _raise_if_ended(self) -> None:
