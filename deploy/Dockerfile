@@ -1,6 +1,7 @@
 # From the top of the checkout: docker build -f deploy/Dockerfile -t haloq .
-# The GPU kernels are in the package. The base only adds the HIP runtime: for a CPU, use ubuntu:24.04.
-ARG BASE=rocm/dev-ubuntu-24.04:7.2.4
+# The GPU kernels are in the package. The base only adds the HIP runtime: for NVIDIA or a CPU, use
+# ubuntu:24.04.
+ARG BASE=rocm/dev-ubuntu-24.04:10.1.0-full
 
 FROM ubuntu:24.04 AS build
 ARG DEBIAN_FRONTEND=noninteractive

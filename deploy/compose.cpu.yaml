@@ -1,4 +1,4 @@
-# Laid over compose.yaml for a machine without a Strix Halo. `./configure --cpu` selects it.
+# Laid over compose.yaml for a machine without a GPU. `./configure --cpu` selects it.
 x-cpu: &cpu
   build:
     args: {BASE: "ubuntu:24.04"}

@@ -5,10 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 from haloq.monitoring import host, sensors
 from haloq.monitoring.families import Metrics, counter, gauge
 from haloq.monitoring.sampler import Sampler
+from haloq.monitoring.sensors import GpuSensors
 
 # Reading the mark does not reset it, so any number of scrapers see a dip, if they come this often.
 LOW_WATER_SECONDS = 120.0
@@ -76,15 +78,25 @@ class MachineMetrics(Sampler):
         yield gauge("haloq_disk_size_bytes", "The size of that disk.", disk.total)
 
 
+class Gpu(Protocol):
+    @property
+    def memory_limit_bytes(self) -> int | None: ...
+    @property
+    def memory_used_bytes(self) -> int: ...
+    def sensors(self) -> GpuSensors: ...
+
+
 class GpuMetrics(Sampler):
     """Apart from the others, because a GPU that hangs can block its sensors."""
 
-    def __init__(self, device_folder: Path) -> None:
+    def __init__(self, gpu: Gpu) -> None:
         super().__init__()
-        self._device_folder = device_folder
+        self._gpu = gpu
 
     def read(self) -> Metrics:
-        gpu = sensors.gpu_sensors(self._device_folder)
+        gpu, size = self._gpu.sensors(), self._gpu.memory_limit_bytes
+        yield gauge("haloq_gpu_memory_size_bytes", "What the GPU's driver can give out.", size)
+        yield gauge("haloq_gpu_memory_used_bytes", "By all programs.", size and self._gpu.memory_used_bytes)
         yield gauge("haloq_gpu_busy_ratio", "The GPU's use. A hung GPU can look busy.", gpu.busy_share)
         yield gauge("haloq_gpu_temperature_celsius", "The GPU's temperature.", gpu.celsius)
-        yield gauge("haloq_gpu_power_watts", "The power of the package, CPU included.", gpu.watts)
+        yield gauge("haloq_gpu_power_watts", "A card's power, or a Strix Halo's with its CPU.", gpu.watts)

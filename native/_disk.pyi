@@ -19,8 +19,13 @@ class Read:
         """Returns, with the bytes that came from the disk, once nothing more will be written."""
 
 class Reader:
-    def __init__(self, files: Sequence[Sequence[bytes]], threads: int, direct: bool = True) -> None:
-        """Each file is the paths of its pieces, which most have only one of."""
+    def __init__(
+        self, files: Sequence[Sequence[bytes]], threads: int, direct: bool = True, copies: int = 1
+    ) -> None:
+        """Each file is the paths of its pieces, which most have only one of.
+
+        With several `copies`, the files are listed once for each disk, which gets `threads` of its own.
+        """
     @property
     def direct(self) -> bool:
         """False if a file is read through the page cache, from which its pages are dropped again."""

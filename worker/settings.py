@@ -16,6 +16,7 @@ class EngineSettings:
     model: Path  # a local GGUF file: `hf:` names are resolved before an engine starts
     _: KW_ONLY
     vision: Path | None = None  # the image encoder. None takes the model's companion file, if it has one
+    model_copies: tuple[Path, ...] = ()  # on other disks, which share the reading of experts
     backend: Literal["auto", "cpu", "hip", "cuda"] = "auto"
     gpu: int = 0
     context: int | None = None

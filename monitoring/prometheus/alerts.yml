@@ -22,6 +22,25 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} swaps out {{ $value | humanize1024 }}B a second"
 
+  - name: haloq-gpu
+    rules:
+      - alert: HaloqGpuHot
+        expr: haloq_gpu_temperature_celsius >= 90
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The GPU of {{ $labels.instance }} is at {{ $value }} degrees Celsius"
+
+      # A driver that has lost its GPU stops answering, while the worker still does.
+      - alert: HaloqGpuLost
+        expr: >
+          (haloq_worker_healthy and last_over_time(haloq_gpu_temperature_celsius[1h]))
+          unless haloq_gpu_temperature_celsius
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The GPU of {{ $labels.instance }} no longer answers"
+
   - name: haloq-work
     rules:
       # Busy seconds move with every row tile, so a long prefill is progress. A wait for memory is not.

@@ -79,7 +79,8 @@ PYBIND11_MODULE(_disk, module) {
       .def("cancel", cancel, py::call_guard<py::gil_scoped_release>());
 
   py::class_<Reader, std::shared_ptr<Reader>>(module, "Reader")
-      .def(py::init<const std::vector<Paths>&, int, bool>(), "files"_a, "threads"_a, "direct"_a = true)
+      .def(py::init<const std::vector<Paths>&, int, bool, int>(), "files"_a, "threads"_a, "direct"_a = true,
+           "copies"_a = 1)
       .def_property_readonly("direct", &Reader::direct)
       .def("start", start_read, "spans"_a, "base"_a, "owner"_a, "in_place"_a = false, "urgent"_a = false)
       .def("wait_for_any", wait_for_any, "reads"_a);

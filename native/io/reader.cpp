@@ -47,11 +47,17 @@ Span take_piece(Request& request) {
 
 }  // namespace
 
-Reader::Reader(const std::vector<Paths>& files, int threads, bool direct) {
+Reader::Reader(const std::vector<Paths>& files, int threads, bool direct, int copies) {
   if (threads < 1) throw std::invalid_argument("a reader needs a thread");
+  if (copies < 1 || files.size() % copies) throw std::invalid_argument("each copy must have every file");
+  file_count_ = files.size() / copies;
   for (const auto& paths : files) files_.push_back(std::make_unique<File>(paths, direct));
   try {
-    while (threads--) threads_.emplace_back(&Reader::serve, this);
+    while (threads--) {
+      for (int copy = 0; copy < copies; ++copy) {
+        threads_.emplace_back(&Reader::serve, this, copy * file_count_);
+      }
+    }
   } catch (...) {
     stop();
     throw;
@@ -75,7 +81,7 @@ bool Reader::direct() const {
 
 void Reader::submit(Request& request, bool urgent) {
   for (const Span& span : request.spans) {
-    if (span.file < 0 || span.file >= std::ssize(files_) || span.offset < 0 || span.bytes < 0)
+    if (span.file < 0 || span.file >= file_count_ || span.offset < 0 || span.bytes < 0)
       throw std::invalid_argument("a span names no file, or has a negative offset or size");
     const auto address = reinterpret_cast<int64_t>(request.base) + span.target;
     if (request.in_place && (address - span.offset) % kBlockBytes)
@@ -108,7 +114,7 @@ void Reader::withdraw(Request& request, const std::string& reason) {
   std::erase(ordinary_, &request);
 }
 
-void Reader::serve() {
+void Reader::serve(size_t first_file) {
   pthread_setname_np(pthread_self(), "haloq-read");
   ask_for_short_slices();
   const PieceBuffer buffer;
@@ -127,7 +133,7 @@ void Reader::serve() {
     int64_t read_bytes = 0;
     std::string error;
     try {
-      read_bytes = read(piece, request, static_cast<uint8_t*>(buffer.data));
+      read_bytes = read(*files_[first_file + piece.file], piece, request, static_cast<uint8_t*>(buffer.data));
     } catch (const ReadError& failure) {
       error = failure.what();
     }
@@ -140,8 +146,7 @@ void Reader::serve() {
   }
 }
 
-int64_t Reader::read(const Span& piece, const Request& request, uint8_t* buffer) const {
-  const File& file = *files_[piece.file];
+int64_t Reader::read(const File& file, const Span& piece, const Request& request, uint8_t* buffer) const {
   const int64_t lead = piece.offset % kBlockBytes;
   uint8_t* target = request.base + piece.target;
   if (request.in_place) return file.read_blocks(target - lead, piece.offset - lead, lead + piece.bytes);

@@ -46,7 +46,9 @@ struct Request {
 
 class Reader {
  public:
-  Reader(const std::vector<Paths>& files, int threads, bool direct);
+  // With several copies, the files are listed once for each disk, which gets so many threads of its own. All
+  // threads take from one queue, so each disk does as much as its speed allows.
+  Reader(const std::vector<Paths>& files, int threads, bool direct, int copies);
   ~Reader();  // every request must be done or cancelled
 
   bool direct() const;
@@ -59,12 +61,13 @@ class Reader {
   void cancel(Request& request);
 
  private:
-  void serve();
+  void serve(size_t first_file);
   void stop();
   void withdraw(Request& request, const std::string& reason);
-  int64_t read(const Span& piece, const Request& request, uint8_t* buffer) const;
+  int64_t read(const File& file, const Span& piece, const Request& request, uint8_t* buffer) const;
 
   std::vector<std::unique_ptr<File>> files_;
+  int64_t file_count_;  // of one copy
   std::mutex mutex_;
   std::condition_variable queued_, finished_;
   std::deque<Request*> urgent_, ordinary_;

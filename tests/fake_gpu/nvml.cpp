@@ -47,7 +47,6 @@ int nvmlDeviceGetName(long, char* out, unsigned size) { return say(out, size, "N
 int nvmlDeviceGetMinorNumber(long handle, unsigned* minor) { return give<unsigned>(minor, handle - 1); }
 int nvmlDeviceGetPowerUsage(long, unsigned* milliwatts) { return give(milliwatts, 312500U); }
 int nvmlDeviceGetTemperature(long, int, unsigned* celsius) { return give(celsius, 61U); }
-int nvmlDeviceGetClockInfo(long, int, unsigned* megahertz) { return give(megahertz, 1980U); }
 int nvmlDeviceGetUtilizationRates(long, unsigned* percent) { return give(percent, 87U); }
 
 int nvmlDeviceGetUUID(long handle, char* out, unsigned size) {

@@ -48,6 +48,10 @@ class EngineOptions:
 
     model: Model
     vision: Vision = None
+    model_copy: Annotated[
+        Path | None,
+        setting("model-copy", "The same file on a second disk, to read experts from both.", metavar="FILE"),
+    ] = None
     backend: Annotated[Backend, setting("backend", "Where to compute.")] = Backend.AUTO
     gpu: Annotated[int, setting("gpu", "The index of the GPU.", min=0)] = 0
     context: Context = None
@@ -77,6 +81,7 @@ class EngineOptions:
         return EngineSettings(
             model=model_path(self.model, weights),
             vision=vision_path(self.vision, weights),
+            model_copies=(self.model_copy.expanduser().absolute(),) if self.model_copy else (),
             backend=self.backend.value,
             gpu=self.gpu,
             context=self.context,

@@ -45,7 +45,8 @@ class Progress:
         if counts.failed:
             parts.append(f"{counts.failed:,} failed")
         if workers and all(worker.state == "loading" for worker in workers):
-            parts.append("loading the model")
+            share = max(worker.counters.get("loaded_share", 0) for worker in workers)
+            parts.append("loading the model" + (f" ({share:.0%})" if share else ""))
         elif workers and any(rates := self._rates(now, workers)):  # no token moves while an image is encoded
             parts.append(f"{rates[0]:,.0f} prompt and {rates[1]:,.1f} output tokens/s")
         if len(workers) > 1:

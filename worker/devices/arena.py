@@ -15,8 +15,10 @@ from haloq.worker.devices.device import system_path
 from haloq.worker.errors import BackendError
 
 _CACHED_BYTES = 2**18  # stays in the GPU's caches, where a stale copy would be
-_TIMED_BYTES = 2**26  # does not
-# A runtime that ignores the request for cached memory reads at about a quarter of the rate.
+_TIMED_BYTES = 2**27  # does not
+_TARGET_BYTES = 2**20
+# A runtime that ignores the request for cached memory reads at about a quarter of the rate, and one
+# that honours it at nearly all of it.
 _LEAST_SHARE_OF_RATE = 0.6
 _CAP_IPC_LOCK = 14
 
@@ -59,15 +61,15 @@ def lockable_bytes() -> int | None:
 def _probe(backend: GpuBackend) -> Probe:
     if swap_bytes() and lockable_bytes() is not None:
         return Probe(False, "there is swap, and locked memory is limited (ulimit -l)")
-    target, other = backend.allocate(_TIMED_BYTES), backend.allocate(_TIMED_BYTES)
+    target, other = backend.allocate(_TARGET_BYTES), backend.allocate(_TIMED_BYTES)
     try:
         arena = backend.allocate_arena(_TIMED_BYTES)
     except BackendError:
         return Probe(False, "the runtime does not register host memory")
     if not all(_shows_what_was_written(backend, arena, target, seed) for seed in range(3)):
         return Probe(False, "the GPU does not see what the host writes to registered memory")
-    own_rate, rate = _copy_rate(backend, target, other), _copy_rate(backend, target, arena)
-    rates = f"copies from it run at {rate / 1e9:.0f} GB/s, and from the GPU's own at {own_rate / 1e9:.0f}"
+    own_rate, rate = _read_rate(backend, target, other), _read_rate(backend, target, arena)
+    rates = f"the GPU reads it at {rate / 1e9:.0f} GB/s, and its own at {own_rate / 1e9:.0f}"
     if rate < _LEAST_SHARE_OF_RATE * own_rate:
         return Probe(False, f"registered memory is slow: {rates}")
     return Probe(True, f"registered memory works: {rates}")
@@ -81,10 +83,13 @@ def _shows_what_was_written(backend: GpuBackend, arena: Tensor, target: Tensor, 
     return backend.download(target).tobytes() == written
 
 
-def _copy_rate(backend: GpuBackend, target: Tensor, source: Tensor) -> float:
+def _read_rate(backend: GpuBackend, target: Tensor, source: Tensor) -> float:
+    """Every part goes to one target, which stays in the GPU's cache. So memory is only read."""
+    parts = source.reshape(target.nbytes)
+    copies = [(target, parts.slice(row, row + 1)) for row in range(parts.rows)]
     seconds = []
     for _ in range(2):
         backend.start_timer()
-        backend.copy([(target, source)])
+        backend.copy(copies)
         seconds.append(backend.stop_timer())
     return source.nbytes / min(seconds)

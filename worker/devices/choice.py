@@ -74,4 +74,4 @@ def usable_runtime() -> str:
         return runtime
     if chosen := os.environ.get("HALOQ_HIP_LIBRARY"):
         raise BackendError(f"HALOQ_HIP_LIBRARY names {chosen}, which is not a file")
-    raise BackendError("libamdhip64 was not found (install ROCm 7.2 or later, or set HALOQ_HIP_LIBRARY)")
+    raise BackendError("libamdhip64 was not found (install ROCm 10, or set HALOQ_HIP_LIBRARY)")

@@ -5,6 +5,8 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+from haloq.monitoring.sensors import GpuSensors, gpu_sensors
+
 TARGET = "gfx1151"
 
 
@@ -44,6 +46,9 @@ class AmdGpu:
     @property
     def driver(self) -> str:
         return f"Linux {platform.release()}, firmware {self.firmware}"
+
+    def sensors(self) -> GpuSensors:
+        return gpu_sensors(system_path(f"/sys/class/drm/renderD{self.render_minor}/device"))
 
     def _memory(self, name: str) -> int | None:
         path = system_path(f"/sys/class/drm/renderD{self.render_minor}/device/mem_info_{name}")

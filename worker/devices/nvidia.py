@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from haloq.monitoring.sensors import GpuSensors
 from haloq.worker.devices.device import system_path
 from haloq.worker.errors import BackendError
 
@@ -39,9 +40,17 @@ class NvidiaGpu:
         if self.memory_limit_bytes is None:
             return 0
         with _asking() as nvml:
-            return self.memory_limit_bytes - int(nvml.nvmlDeviceGetMemoryInfo(self.handle()).free)
+            return self.memory_limit_bytes - int(nvml.nvmlDeviceGetMemoryInfo(self._handle()).free)
 
-    def handle(self) -> Any:
+    def sensors(self) -> GpuSensors:
+        with _asking() as nvml:
+            handle = self._handle()
+            use = _if_supported(nvml, nvml.nvmlDeviceGetUtilizationRates, handle)
+            celsius = _if_supported(nvml, nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU)
+            milliwatts = _if_supported(nvml, nvml.nvmlDeviceGetPowerUsage, handle)
+        return GpuSensors(use.gpu / 100 if use else None, celsius, milliwatts and milliwatts / 1e3)
+
+    def _handle(self) -> Any:
         with _asking() as nvml:
             return nvml.nvmlDeviceGetHandleByUUID(self.address)
 
@@ -82,20 +91,21 @@ def load_library(name: str) -> str:
     return place
 
 
-def _describe(nvml: Any, handle: Any) -> NvidiaGpu:
-    def if_supported(question: Any) -> Any:
-        try:
-            return question(handle)
-        except nvml.NVMLError_NotSupported:
-            return None
+def _if_supported(nvml: Any, question: Any, *arguments: Any) -> Any:
+    try:
+        return question(*arguments)
+    except nvml.NVMLError_NotSupported:
+        return None
 
+
+def _describe(nvml: Any, handle: Any) -> NvidiaGpu:
     major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-    memory = if_supported(nvml.nvmlDeviceGetMemoryInfo)
+    memory = _if_supported(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
     return NvidiaGpu(
         model=nvml.nvmlDeviceGetName(handle),
         address=nvml.nvmlDeviceGetUUID(handle),
         capability=10 * major + minor,
-        minor=if_supported(nvml.nvmlDeviceGetMinorNumber),
+        minor=_if_supported(nvml, nvml.nvmlDeviceGetMinorNumber, handle),
         driver=nvml.nvmlSystemGetDriverVersion(),
         memory_limit_bytes=int(memory.total) if memory else None,
     )

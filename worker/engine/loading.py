@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -20,14 +19,14 @@ from haloq.worker.engine.footprint import Footprint
 from haloq.worker.engine.scheduler import Scheduler
 from haloq.worker.engine.seats import Seats
 from haloq.worker.errors import BackendError
+from haloq.worker.files.copies import match_copies
 from haloq.worker.files.folders import cache_folder
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.layouts.base import Layout
 from haloq.worker.files.layouts.vision import open_vision, read_vision, warn_of_other_revision
 from haloq.worker.layers.model import Resources
 from haloq.worker.layers.scratch import Scratch
 from haloq.worker.layers.vision.inputs import ImageInputs
-from haloq.worker.memory.admission.plan import Plan, format_size
+from haloq.worker.memory.admission.plan import Plan
 from haloq.worker.memory.admission.planner import interlude_sizes, plan
 from haloq.worker.memory.admission.reading import Reading, read_memory
 from haloq.worker.memory.admission.watch import MemoryWatch, TwoPoolWatch, offer_to_oom_killer
@@ -36,18 +35,23 @@ from haloq.worker.memory.dense import load_dense
 from haloq.worker.memory.experts.cache import ExpertCache
 from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.memory.pages import PagePool
+from haloq.worker.memory.progress import LoadProgress
 from haloq.worker.models.families import FAMILIES, load_encoder, needs_of, read_layout
 from haloq.worker.settings import LIVE_TOKENS, EngineSettings
 
 log = logging.getLogger(__name__)
 
-_PROGRESS_SECONDS = 2.0
-
 
 def open_engine(
-    settings: EngineSettings, on_progress: Callable[[], None] | None = None, packed_state: bool | None = None
+    settings: EngineSettings,
+    on_progress: Callable[[], None] | None = None,
+    packed_state: bool | None = None,
+    counters: Counters | None = None,
 ) -> Engine:
-    """State is packed unless the arithmetic is exact. `packed_state` lets a test set the two apart."""
+    """State is packed unless the arithmetic is exact. `packed_state` lets a test set the two apart.
+
+    `counters` become the engine's, so that `on_progress` can see how far the loading has come.
+    """
     packed_state = not settings.exact if packed_state is None else packed_state
     gguf = open_gguf(settings.model)
     layout, vision_file = read_layout(gguf), open_vision(gguf, settings.vision)
@@ -55,6 +59,7 @@ def open_engine(
     if vision_file:
         warn_of_other_revision(vision_file, gguf)
     digest, choice = gguf.digest(), choose_backend(settings)
+    copies = match_copies(gguf, settings.model_copies)
     log.info("Computing on the %s back end: %s.", choice.name, choice.reason)
     needs = needs_of(layout, not packed_state, vision)
     offer_to_oom_killer()
@@ -63,17 +68,20 @@ def open_engine(
     reading = read_memory(choice.gpu).capped(settings.memory_bytes, settings.gpu_memory_bytes)
     planned = plan(layout, needs, reading, settings, workspace_bytes(reading.on_gpu, settings))
     watch = TwoPoolWatch(planned) if planned.host else MemoryWatch(planned, choice.gpu)
-    counters = Counters(ledger_bytes=planned.ledger)
+    counters = counters or Counters()
+    counters.ledger_bytes = planned.ledger
+    budget_bytes, host_bytes = watch.cache_bytes(0), planned.host_expert_cache_bytes
+    expert_bytes = min(budget_bytes + host_bytes, Geometry(layout).resident_bytes)
+    progress = LoadProgress(counters, needs.dense_bytes + expert_bytes, on_progress)
 
     backend = _open_backend(choice, settings)
-    weights = load_dense(backend, {**layout.dense, "output": layout.tensors["output"]}, on_progress)
+    weights = load_dense(backend, {**layout.dense, "output": layout.tensors["output"]}, progress)
     images = ImageInputs(load_encoder(vision, backend, on_progress), counters) if vision else None
     cache = None
     if layout.experts:
         usage_file = cache_folder() / "usage" / digest
-        budget_bytes, host_bytes = watch.cache_bytes(0), planned.host_expert_cache_bytes
-        progress = _loading_progress(counters, layout, budget_bytes + host_bytes, on_progress)
-        cache = ExpertCache(backend, layout, budget_bytes, counters, usage_file, progress, host_bytes)
+        cache = ExpertCache(backend, layout, budget_bytes, counters, usage_file, progress, host_bytes, copies)
+    counters.loaded_share = 1.0
     footprint = Footprint(planned, watch, backend, cache)
     rows = max(planned.sweep_tokens, planned.max_sequences)
     scratch = Scratch(backend, needs.device_scratch_bytes(rows, planned.max_sequences, planned.context))
@@ -138,23 +146,6 @@ def workspace_bytes(on_gpu: bool, settings: EngineSettings) -> int:
 def sweep_cost_in_steps(planned: Plan) -> float:
     """Even a small sweep reads most of the experts that are not in memory; a decode step reads few."""
     return 1.0 if planned.resident else 16.0
-
-
-def _loading_progress(
-    counters: Counters, layout: Layout, room_bytes: int, on_progress: Callable[[], None] | None
-) -> Callable[[], None]:
-    total = format_size(min(room_bytes, Geometry(layout).resident_bytes))
-    logged_at = time.monotonic()
-
-    def report() -> None:
-        nonlocal logged_at
-        if time.monotonic() - logged_at >= _PROGRESS_SECONDS:
-            logged_at = time.monotonic()
-            log.info("Loading experts: %s of %s.", format_size(counters.expert_read_bytes), total)
-        if on_progress:
-            on_progress()
-
-    return report
 
 
 def _open_backend(choice: BackendChoice, settings: EngineSettings) -> Backend:

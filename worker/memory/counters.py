@@ -42,6 +42,7 @@ class Counters:
     running_sequences: int = 0
     expert_slots: int = 0
     host_expert_slots: int = 0
+    loaded_share: float = 0.0  # of the weights that are read at the start
     ledger_bytes: dict[str, int] = field(default_factory=dict)
 
 

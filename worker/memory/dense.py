@@ -23,7 +23,7 @@ def dense_bytes(infos: Mapping[str, TensorInfo]) -> int:
 
 
 def load_dense(
-    backend: Backend, infos: Mapping[str, TensorInfo], on_progress: Callable[[], None] | None = None
+    backend: Backend, infos: Mapping[str, TensorInfo], on_bytes: Callable[[int], None] | None = None
 ) -> dict[str, Tensor]:
     """A tensor's width is its first axis. One that is listed under two names is loaded once."""
     distinct = sorted(set(infos.values()), key=lambda info: (info.path, info.offset))
@@ -33,7 +33,7 @@ def load_dense(
         for info in members:
             tensors[info] = arena.view(Type[info.type], math.prod(info.shape[1:]), info.shape[0], offset)
             offset += _padded_bytes(info)
-    _fill(backend, tensors, on_progress)
+    _fill(backend, tensors, on_bytes)
     return {name: tensors[info] for name, info in infos.items()}
 
 
@@ -55,7 +55,7 @@ def _arenas(infos: list[TensorInfo]) -> Iterator[list[TensorInfo]]:
 
 
 def _fill(
-    backend: Backend, tensors: Mapping[TensorInfo, Tensor], on_progress: Callable[[], None] | None
+    backend: Backend, tensors: Mapping[TensorInfo, Tensor], on_bytes: Callable[[int], None] | None
 ) -> None:
     paths = sorted({info.path for info in tensors})
     reader = open_reader(paths, WEIGHT_THREADS)
@@ -68,8 +68,8 @@ def _fill(
         if staging is not None:
             backend.upload(chunk, staging[: chunk.nbytes])
             spare_buffers.append(staging)
-        if on_progress:
-            on_progress()
+        if on_bytes:
+            on_bytes(chunk.nbytes)
 
     for info, tensor in tensors.items():
         for start in range(0, info.nbytes, _CHUNK_BYTES):

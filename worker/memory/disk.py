@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +16,12 @@ from haloq.worker.files.parts import piece_paths
 WEIGHT_THREADS = 8
 
 
-def open_reader(paths: Iterable[Path], threads: int) -> Reader:
+def open_reader(paths: Sequence[Path], threads: int, copies: Sequence[Mapping[Path, Path]] = ()) -> Reader:
+    """Each of the `copies` names a file that equals each path, and gets so many threads of its own."""
+    files = [*paths, *(copy[path] for copy in copies for path in paths)]
     try:
-        return Reader([[os.fsencode(piece) for piece in piece_paths(path)] for path in paths], threads)
+        pieces = [[os.fsencode(piece) for piece in piece_paths(path)] for path in files]
+        return Reader(pieces, threads, copies=1 + len(copies))
     except OSError as error:
         raise ModelError(str(error)) from None
 

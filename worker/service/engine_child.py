@@ -27,6 +27,7 @@ from haloq.worker.frontend.documents.long_documents import LongDocuments
 from haloq.worker.frontend.documents.question import prepare_request
 from haloq.worker.frontend.frontend import ContextError, Frontend
 from haloq.worker.frontend.responses import Prepared
+from haloq.worker.memory.counters import Counters
 from haloq.worker.service import messages
 from haloq.worker.service.logs import describe_without_text, start_logging
 from haloq.worker.service.rates import record_rates
@@ -47,6 +48,7 @@ class _Child:
         self._load = load
         self._inbox: queue.SimpleQueue[messages.ToEngine] = queue.SimpleQueue()
         self._engine: Engine | None = None
+        self._counters = Counters()
         self._frontend: Frontend | None = None
         self._documents = LongDocuments(load.model_name, self._stay_in_touch)
         self._arrived: dict[str, messages.Assignment] = {}
@@ -61,7 +63,7 @@ class _Child:
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: self._inbox.put(messages.Stop()))
         threading.Thread(target=self._read_pipe, daemon=True).start()
-        with open_engine(self._load.settings, on_progress=self._on_progress) as engine:
+        with open_engine(self._load.settings, self._on_progress, counters=self._counters) as engine:
             frontend = Frontend(self._load.settings.model, engine.info.context, self._load.settings.vision)
             self._engine, self._frontend = engine, frontend
             gc.freeze()  # a full collection would otherwise visit every module and the vocabulary
@@ -191,8 +193,8 @@ class _Child:
                 raise _StopRequestedError
 
     def _report(self) -> None:
-        counters = self._engine.counters if self._engine else None
-        in_engine = max(counters.waiting_jobs if counters else 0, self._submitted_since_step)
+        counters = self._counters
+        in_engine = max(counters.waiting_jobs, self._submitted_since_step)
         waiting = len(self._arrived) + min(in_engine, len(self._running) + len(self._documents))
         parts, self._documents.answered_parts = self._documents.answered_parts, []
         prompts = self._engine.prompts.unread() if self._engine else {}

@@ -1,6 +1,7 @@
 """Puts together a worker's metrics and health."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from haloq.monitoring import host
@@ -8,7 +9,10 @@ from haloq.monitoring.backlog import BacklogMetrics
 from haloq.monitoring.machine import GpuMetrics, HeadroomMetrics, MachineMetrics
 from haloq.monitoring.routes import Routes
 from haloq.monitoring.work import WorkMetrics
-from haloq.worker.devices.device import TARGET, list_gpus, system_path
+from haloq.worker.devices.choice import Gpu
+from haloq.worker.devices.device import TARGET, list_gpus
+from haloq.worker.devices.nvidia import list_nvidia_gpus
+from haloq.worker.errors import BackendError
 from haloq.worker.files.folders import home_folder
 from haloq.worker.service.settings import WorkerSettings
 
@@ -16,9 +20,10 @@ from haloq.worker.service.settings import WorkerSettings
 def worker_routes(settings: WorkerSettings, work: WorkMetrics) -> Routes:
     """Also starts the readings. HALOQ_METRICS_ROOT names a tree that stands in for /proc and /sys."""
     root = Path(os.environ.get("HALOQ_METRICS_ROOT") or host.ROOT)
-    gpu = dict(enumerate(gpu for gpu in list_gpus() if gpu.target == TARGET)).get(settings.engine.gpu)
+    gpu = _watched_gpu(settings)
 
     def gpu_memory() -> host.Memory | None:
+        """As a limit on RAM, which a discrete GPU's own memory is not."""
         in_use = (work.vitals.worker.backend or "").startswith("hip")
         limit_bytes = gpu.memory_limit_bytes if gpu and in_use else None
         return (
@@ -34,7 +39,16 @@ def worker_routes(settings: WorkerSettings, work: WorkMetrics) -> Routes:
         MachineMetrics(root, home_folder(), lambda: work.vitals.engine_pid),
     ]
     if gpu:
-        samplers.append(GpuMetrics(system_path(f"/sys/class/drm/renderD{gpu.render_minor}/device")))
+        samplers.append(GpuMetrics(gpu))
     for sampler in samplers:
         sampler.start()
     return Routes([work, *samplers], work.why_unhealthy, lambda: work.why_unready() or backlog.problem)
+
+
+def _watched_gpu(settings: WorkerSettings) -> Gpu | None:
+    gpus: list[Gpu] = [
+        gpu for gpu in list_gpus() if gpu.target == TARGET and settings.engine.backend != "cuda"
+    ]
+    with suppress(BackendError):
+        gpus = gpus or [*list_nvidia_gpus()]
+    return dict(enumerate(gpus)).get(settings.engine.gpu)

@@ -65,7 +65,7 @@ class Answer:
 class Report:
     """Also the sign of life: it comes from the thread that computes."""
 
-    counters: Counters | None  # None while the model loads
+    counters: Counters
     received: int  # assignments so far
     waiting: int  # of those, how many the engine has not begun
     answers: list[Answer]

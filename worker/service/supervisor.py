@@ -21,7 +21,14 @@ LONGEST_PAUSE_SECONDS = 30.0
 _UNLOAD_SECONDS = 60.0  # for its checkpoint, after which an engine is ended without
 _MEMORY_WAIT_SECONDS = 2.0  # less may just be the gap before a step
 # The fields of `Counters` that end with their engine. The others go on over a restart.
-_LEVELS = ("waiting_jobs", "running_sequences", "expert_slots", "ledger_bytes")
+_LEVELS = (
+    "waiting_jobs",
+    "running_sequences",
+    "expert_slots",
+    "host_expert_slots",
+    "loaded_share",
+    "ledger_bytes",
+)
 _log = logging.getLogger(__name__)
 
 
@@ -130,7 +137,7 @@ class Supervisor:
                 self._problems.pop(self.model, None)
                 del self._failed_loads[self.model]
                 _log.info("ready: context %d, serving %s", info.context, ", ".join(self.model.names))
-            case messages.Report(counters) if counters:
+            case messages.Report(counters):
                 self._latest, self.prompts = counters, event.prompts
                 if counters.running_sequences or not counters.waiting_jobs:
                     self._seated_at = self.heard_at

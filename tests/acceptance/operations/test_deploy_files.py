@@ -19,8 +19,8 @@ def deployment(tmp_path):
     return Deployment(tmp_path)
 
 
-@pytest.mark.parametrize("variant", [[], ["--cpu"]])
-def test_the_stack_has_no_root_and_listens_on_loopback(deployment, model, variant):
+@pytest.mark.parametrize(("variant", "backend"), [([], "hip"), (["--cpu"], "cpu"), (["--nvidia"], "cuda")])
+def test_the_stack_has_no_root_and_listens_on_loopback(deployment, model, variant, backend):
     assert deployment.configure(*variant, model, deployment.work).returncode == 0
     services = deployment.services()
     assert services.keys() == {"redis", "worker", "server", "scheduler", "prometheus", "grafana"}
@@ -34,7 +34,9 @@ def test_the_stack_has_no_root_and_listens_on_loopback(deployment, model, varian
     worker = services["worker"]
     devices = [device["source"] for device in worker.get("devices", [])]
     assert devices == ([] if variant else ["/dev/kfd", "/dev/dri"])
-    assert worker["environment"]["HALOQ_BACKEND"] == ("cpu" if variant else "hip")
+    assert worker["environment"]["HALOQ_BACKEND"] == backend
+    reserved = worker.get("deploy", {}).get("resources", {}).get("reservations", {}).get("devices", [])
+    assert [device["driver"] for device in reserved] == ["nvidia"] * (backend == "cuda")
     assert worker["ulimits"]["memlock"] == -1
 
 

@@ -170,7 +170,11 @@ const char* hipGetErrorString(int error) {
 
 int hipInit(unsigned) { return injected("no-device") ? kNoDevice : 0; }
 
-int hipRuntimeGetVersion(int* version) { return *version = 0; }
+int hipRuntimeGetVersion(int* version) {
+  *version = injected("old-runtime") ? 70253211 : 0;
+  return 0;
+}
+
 int hipSetDevice(int device) { return device == 0 ? 0 : kInvalidDevice; }
 
 int hipDeviceGetByPCIBusId(int* device, const char* address) {

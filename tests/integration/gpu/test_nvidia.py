@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from fake_gpu import bench
 
+from haloq.monitoring.machine import GpuMetrics
 from haloq.worker.devices import lock, opening
 from haloq.worker.devices.choice import choose_backend
 from haloq.worker.engine.loading import preview_plan
@@ -21,6 +22,8 @@ from haloq.worker.settings import EngineSettings
 from support.engines import all_logits, engine_for, random_tokens
 from support.machine import GIB
 from support.models import tiny_model
+from support.monitoring import values_of
+from support.service import chat_lines
 
 
 def choose(backend="cuda", **settings):
@@ -129,3 +132,60 @@ def test_ram_is_given_back_under_pressure_and_the_gpu_keeps_its_experts(card, mo
         engine.step()
         assert (counters.host_expert_slots, counters.expert_slots) == (2, 32)
         assert np.array_equal(all_logits(engine, random_tokens(0, 9)), calm)
+
+
+def test_nvml_gives_the_metrics(card):
+    assert values_of(GpuMetrics(choose().gpu).read()) == {
+        "haloq_gpu_memory_size_bytes": 24 * GIB,
+        "haloq_gpu_memory_used_bytes": 0,
+        "haloq_gpu_busy_ratio": 0.87,
+        "haloq_gpu_temperature_celsius": 61,
+        "haloq_gpu_power_watts": 312.5,
+    }
+    with_gpus(card, (121, 0))
+    assert "haloq_gpu_memory_used_bytes" not in values_of(GpuMetrics(choose().gpu).read())
+
+
+def test_a_worker_on_three_tiers_outlives_failures_and_shares_its_gpu_with_nobody(
+    haloq, card, redis_server, client, tmp_path, model
+):
+    fault_file, third = tmp_path / "fault", Geometry(read_layout(open_gguf(model))).resident_bytes // 3
+    options = ("--backend", "cuda", "--expert-cache", third, "--host-expert-cache", third)
+    worker = haloq.worker(
+        redis_server.url, model, *options, env=card | {"FAKE_GPU_FAULT_FILE": str(fault_file)}
+    )
+    worker.wait_for("ready")
+    assert "in use by another haloq engine" in haloq("bench", "--model", model, env=card, status=2).stderr
+
+    def answers():
+        batch = client.submit(chat_lines(2, logprobs=True, seed=1))
+        client.wait(batch.id, timeout_seconds=200)
+        return [result.body["choices"] for result in client.results(batch.id)]
+
+    found = []
+    for fault, report in {
+        "allocation": "cuMemAlloc_v2: out of memory",
+        "error": "launch failure (719)",
+    }.items():
+        fault_file.write_text(fault)
+        found.append(answers())
+        assert report in worker.stderr and not fault_file.exists()
+    assert found == [answers()] * 2
+
+
+@pytest.mark.slow
+def test_doctor_checks_a_card(haloq, card):
+    report = haloq("doctor", env=card).stdout
+    for part in (
+        "compute capability 8.9",
+        "NVIDIA 580",
+        "24GiB of its own",
+        "match the CPU",
+        "from pinned RAM",
+    ):
+        assert part in report
+
+
+def test_doctor_fails_a_card_that_it_cannot_use(haloq, card):
+    with_gpus(card, (75, 8 * GIB))
+    assert "8.0 or later is needed" in haloq("doctor", env=card, status=1).stdout

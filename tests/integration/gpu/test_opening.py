@@ -9,6 +9,7 @@ from haloq.worker.devices import arena, opening, runtime
 from haloq.worker.devices.choice import choose_backend
 from haloq.worker.errors import BackendError
 from haloq.worker.settings import EngineSettings
+from haloq.worker.tools.doctor import self_test
 
 
 def choose(backend="hip", **settings):
@@ -120,3 +121,9 @@ def test_a_bad_deadline_is_refused(gpu, monkeypatch):
     monkeypatch.setenv("HALOQ_GPU_STALL_SECONDS", "soon")
     with pytest.raises(BackendError, match="positive number of seconds"):
         opening.open_gpu(choose(), False)
+
+
+def test_doctor_asks_for_a_newer_rocm(gpu, monkeypatch):
+    monkeypatch.setenv("FAKE_GPU_FAULT", "old-runtime")
+    finding = next(self_test.check_gpu(choose()))
+    assert finding.state == "warn" and "HIP 7.2" in finding.text and "ROCm 10" in finding.remedy

@@ -40,6 +40,7 @@ WELL = {
     "haloq_queue_blocked_batches": "0+0x55 1+0x4",  # a worker is being restarted
     "haloq_prefill_seconds_total": rising(60),
     "haloq_decode_seconds_total": level(0),
+    "haloq_gpu_temperature_celsius": level(80),
     "haloq_worker_healthy": level(1),
     "haloq_worker_requests": level(2),
     "haloq_worker_start_time_seconds": steps(1),
@@ -82,6 +83,9 @@ NIGHTS = {
         [],
     ),
     "a dip": ({"haloq_memory_headroom_low_water_bytes": f"{6 * GIB}+0x59 {GIB}"}, ["MemoryNearOom"]),
+    "a hot GPU": ({"haloq_gpu_temperature_celsius": level(93)}, ["GpuHot"]),
+    "a GPU off its bus": ({"haloq_gpu_temperature_celsius": "80+0x40 stale"}, ["GpuLost"]),
+    "no GPU": ({"haloq_gpu_temperature_celsius": None}, []),
     "a kill": ({'haloq_oom_kills_total{scope="host"}': steps(1)}, ["OomKill"]),
     "swap to zram": ({'haloq_swap_out_bytes_total{device="zram"}': rising(GIB)}, ["SwappingOut"]),
     "swap to disk": ({'haloq_swap_out_bytes_total{device="disk"}': rising(GIB)}, ["SwappingOut"]),

@@ -2,6 +2,7 @@ import pytest
 
 from haloq.monitoring import host, sensors
 from haloq.monitoring.machine import LOW_WATER_SECONDS, GpuMetrics, HeadroomMetrics, MachineMetrics
+from haloq.worker.devices.device import list_gpus
 from support.machine import GIB, MIB, Machine
 from support.monitoring import GPU_FOLDER, StrixHalo, values_of
 
@@ -77,9 +78,11 @@ def test_the_engines_own_swap_is_told_from_the_hosts(box):
     assert "haloq_pressure_seconds_total:io" not in values
 
 
-def test_gpu_sensors_have_base_units_and_each_is_optional(box):
-    metrics = GpuMetrics(box.root / GPU_FOLDER)
+def test_gpu_sensors_have_base_units_and_each_is_optional(box, monkeypatch):
+    monkeypatch.setenv("HALOQ_GPU_ROOT", str(box.root))
+    metrics = GpuMetrics(list_gpus()[0])
     expected = {"haloq_gpu_busy_ratio": 0.97, "haloq_gpu_power_watts": 118}
+    expected |= {"haloq_gpu_memory_size_bytes": 64 * GIB, "haloq_gpu_memory_used_bytes": 60 * GIB}
     assert values_of(metrics.read()) == expected | {"haloq_gpu_temperature_celsius": 71.5}
     box.write(f"{GPU_FOLDER}/hwmon/hwmon3/temp1_input", "")
     assert values_of(metrics.read()) == expected

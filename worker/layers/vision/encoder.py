@@ -46,7 +46,7 @@ class Encoder(ABC):
         self.layout, self.backend = layout, backend
         self.scratch = Scratch(backend, _scratch_bytes(layout, backend.exact))
         matrices = {name: info for name, info in layout.tensors.items() if len(info.shape) > 1}
-        self.weights = load_dense(backend, matrices, on_progress)
+        self.weights = load_dense(backend, matrices, lambda _: on_progress() if on_progress else None)
         for name in layout.tensors.keys() - matrices.keys():
             self.weights[name] = self.scratch.put(read_floats(layout.tensors[name])[None])
 

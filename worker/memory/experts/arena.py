@@ -31,7 +31,7 @@ class Arena:
         self._backend = backend
         self._geometry = geometry
         self._counters = counters
-        self._reader = open_reader(geometry.paths, WEIGHT_THREADS)
+        self._reader = open_reader(geometry.paths, WEIGHT_THREADS, geometry.copies)
         self._spans = geometry.spans.reshape(-1, 3, 4)
         self.segments = Segments(backend.allocate_arena, geometry)  # no read may be under way as it shrinks
         self._spare_buffers: list[NDArray[np.uint8]] = []

@@ -1,7 +1,7 @@
 """The expert cache: hands a layer its experts in groups, while the missing ones come."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import cast
@@ -38,11 +38,12 @@ class ExpertCache:
         usage_file: Path | None,
         on_progress: Callable[[], None] | None = None,
         host_budget_bytes: int = 0,
+        copies: Sequence[Mapping[Path, Path]] = (),
     ) -> None:
         self._counters = counters
         self._usage_file = usage_file
         self._layers, self._experts = len(layout.experts), layout.expert_count
-        self._geometry = geometry = Geometry(layout)
+        self._geometry = geometry = Geometry(layout, copies)
         self._usage = Usage(self._layers, self._experts, layout.experts_used)
         if usage_file:
             self._usage.load(usage_file)

@@ -1,5 +1,8 @@
 """How experts lie in slots, and how many slots a budget buys. Known from the header alone."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,7 +19,8 @@ class Geometry:
     A matrix keeps the place within a block that it has in the file, so that the disk can write it directly.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, copies: Sequence[Mapping[Path, Path]] = ()) -> None:
+        self.copies = copies  # of `paths`, on other disks
         self.experts = layout.expert_count
         self.paths = sorted({tensor.path for tensors in layout.experts.values() for tensor in tensors})
         # For each layer, expert and matrix, the reader's span: file, offset, bytes, place in the slot.

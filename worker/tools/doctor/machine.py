@@ -14,6 +14,7 @@ from haloq.monitoring import host
 from haloq.native import BUILD, CpuBackend
 from haloq.worker.devices.arena import lockable_bytes, swap_bytes
 from haloq.worker.devices.device import AmdGpu
+from haloq.worker.devices.nvidia import NvidiaGpu
 from haloq.worker.memory.admission.plan import format_size
 from haloq.worker.memory.disk import WEIGHT_THREADS, finish, host_buffer, open_reader
 from haloq.worker.tools.doctor.finding import Finding
@@ -64,6 +65,19 @@ def check_gpu_setup(gpu: AmdGpu) -> Iterator[Finding]:
         yield Finding("locked memory", f"{text}, so experts are copied to the GPU", "warn", remedy)
     else:
         yield Finding("locked memory", text if lockable is None else f"{text}, which is enough without swap")
+
+
+def check_nvidia_setup(gpu: NvidiaGpu) -> Iterator[Finding]:
+    yield Finding("GPU", f"{gpu}, {gpu.address}")
+    yield Finding("driver", f"NVIDIA {gpu.driver}")
+    if gpu.memory_limit_bytes is None:
+        yield Finding("GPU memory", "shared with the CPU, so the plan has one pool")
+        return
+    text = f"{format_size(gpu.memory_limit_bytes)} of its own, {format_size(gpu.memory_used_bytes)} in use"
+    if gpu.memory_used_bytes > (1 - _LEAST_GPU_SHARE) * gpu.memory_limit_bytes:
+        yield Finding("GPU memory", text, "warn", "stop other programs on this GPU: `nvidia-smi` lists them")
+    else:
+        yield Finding("GPU memory", text)
 
 
 def _check_gpu_memory(gpu: AmdGpu) -> Finding:

@@ -4,11 +4,13 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from haloq.worker.devices.choice import BackendChoice, usable_gpu, usable_runtime
-from haloq.worker.devices.device import TARGET, list_gpus
+from haloq.worker.devices.choice import choose_cuda, choose_hip, usable_gpu
+from haloq.worker.devices.device import TARGET, list_gpus, system_path
+from haloq.worker.devices.nvidia import NvidiaGpu, list_nvidia_gpus
 from haloq.worker.errors import BackendError
 from haloq.worker.tools.doctor import machine, self_test
 from haloq.worker.tools.doctor.finding import Finding
@@ -24,17 +26,32 @@ def check_machine(gpu_index: int, model: Path | None) -> Iterator[Finding]:
         yield from machine.check_disk(model)
     else:
         yield Finding("model's disk", "not measured: give --model")
+    has_amd = any(gpu.target == TARGET for gpu in list_gpus())
+    has_nvidia = not has_amd and _has_nvidia()
     try:
-        gpu = usable_gpu(gpu_index)
-        yield Finding("GPU", f"{gpu.target} at {gpu.address}, which this user may open")
-        yield from machine.check_gpu_setup(gpu)
-        runtime = usable_runtime()
+        if has_nvidia:
+            choice = choose_cuda(gpu_index)
+            assert isinstance(choice.gpu, NvidiaGpu)
+            yield from machine.check_nvidia_setup(choice.gpu)
+        else:
+            gpu = usable_gpu(gpu_index)
+            yield Finding("GPU", f"{gpu.target} at {gpu.address}, which this user may open")
+            yield from machine.check_gpu_setup(gpu)
+            choice = choose_hip(gpu_index)
     except BackendError as error:
-        # A machine without our GPU is sound: it computes on the CPU.
-        expected = gpu_index > 0 or any(gpu.target == TARGET for gpu in list_gpus())
-        yield Finding("GPU", f"{error}; the CPU will be used", "FAIL" if expected else "warn")
+        # A machine without a GPU of ours is sound: it computes on the CPU.
+        reason = f"{error}" if has_amd or has_nvidia else f"{error}, nor NVIDIA's driver"
+        state: Literal["FAIL", "warn"] = "FAIL" if gpu_index > 0 or has_amd or has_nvidia else "warn"
+        yield Finding("GPU", f"{reason}; the CPU will be used", state)
         return
-    yield from self_test.check_gpu(BackendChoice("hip", "", gpu, runtime))
+    yield from self_test.check_gpu(choice)
+
+
+def _has_nvidia() -> bool:
+    """Whether NVIDIA's driver is here, at least in part."""
+    with suppress(BackendError):
+        return bool(list_nvidia_gpus())
+    return system_path("/dev/nvidiactl").exists()
 
 
 def run_model(
