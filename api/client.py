@@ -1,5 +1,6 @@
 """Batches on a shared Redis, from Python."""
 
+import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from haloq.api.sources.jsonl import JsonlSource
+from haloq.api.store import pauses
 from haloq.api.store.batches import KEEP_SECONDS, Batches
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import live_workers
@@ -14,6 +16,9 @@ from haloq.api.store.wakeups import wake_workers
 from haloq.api.wire.errors import HaloqError, StoreError
 from haloq.api.wire.results import Result
 from haloq.api.wire.status import Batch, Worker
+
+_QUIET_SECONDS = 5.0
+_log = logging.getLogger(__name__)
 
 
 class Client:
@@ -39,6 +44,7 @@ class Client:
         priority: int = 0,
         keep_seconds: float = KEEP_SECONDS,
         metadata: Mapping[str, str] | None = None,
+        label: str | None = None,
     ) -> Batch:
         """Takes a JSONL file, or its lines as dictionaries.
 
@@ -47,11 +53,18 @@ class Client:
         from haloq.api.sources.submission import create_batch, feed_batch  # pydantic is slow to load
 
         if isinstance(requests, str | os.PathLike):
-            source = JsonlSource.from_path(Path(requests))
+            source, name = JsonlSource.from_path(Path(requests)), str(Path(requests).resolve())
         else:
-            source = JsonlSource.from_requests(requests)
+            source, name = JsonlSource.from_requests(requests), "Python"
         batch = create_batch(
-            self._store, source, key, priority=priority, keep_seconds=keep_seconds, metadata=metadata
+            self._store,
+            source,
+            key,
+            priority=priority,
+            keep_seconds=keep_seconds,
+            metadata=metadata,
+            label=label,
+            source_name=name,
         )
         feed_batch(self._store, batch.id, source)
         return self.status(batch.id)
@@ -60,18 +73,28 @@ class Client:
         return self._store.status(batch_id)
 
     def wait(self, batch_id: str, timeout_seconds: float | None = None) -> Batch:
-        """Returns the finished batch, or raises `TimeoutError`. It outlasts an outage of Redis."""
-        began = time.monotonic()
-        batch = self.status(batch_id)
+        """Returns the finished batch, or raises `TimeoutError`. It outlasts an outage of Redis.
+
+        What holds the batch up is logged as a warning, and the error names it too.
+        """
+        began, told = time.monotonic(), False
+        batch, reasons = self.status(batch_id), list[str]()
         while not batch.finished:
             waited_seconds = time.monotonic() - began
             if timeout_seconds is not None and waited_seconds >= timeout_seconds:
-                raise TimeoutError(f"{batch_id} has {batch.unfinished:,} unfinished requests")
+                raise TimeoutError(
+                    ". ".join([f"{batch_id} has {batch.unfinished:,} unfinished requests", *reasons])
+                )
             time.sleep(min(0.05 + waited_seconds / 20, 2.0))
             try:
                 batch = self.status(batch_id)
-            except StoreError:
-                continue
+                reasons = batch.notes(self.workers())
+            except StoreError as error:
+                reasons = [str(error)]
+            if waited_seconds > _QUIET_SECONDS:
+                if reasons and not told:
+                    _log.warning("%s: %s", batch_id, ". ".join(reasons))
+                told = bool(reasons)
         return batch
 
     def results(self, batch_id: str) -> Iterator[Result]:
@@ -109,3 +132,10 @@ class Client:
 
     def workers(self) -> list[Worker]:
         return live_workers(self._store.connection)
+
+    def pause(self, worker: str | None = None, *, seconds: float | None = None) -> None:
+        """Takes a worker's id or host, or else all. Its state is `paused` once its memory is free."""
+        pauses.pause(self._store.connection, worker, seconds)
+
+    def resume(self, worker: str | None = None) -> None:
+        pauses.resume(self._store.connection, worker)

@@ -1,4 +1,7 @@
-"""A task for the user's own Celery application. Importing this module registers it."""
+"""A task for the user's own Celery application, which importing this module registers, and `app`.
+
+That is haloq's application at HALOQ_REDIS, for Celery's commands: `celery -A haloq.api.tasks inspect active`.
+"""
 
 import os
 from dataclasses import asdict
@@ -7,6 +10,7 @@ from typing import Any
 from celery import Task, shared_task
 
 from haloq.api.client import Client
+from haloq.api.store.broker import celery_app
 from haloq.api.wire.errors import HaloqError, StoreError
 
 
@@ -32,8 +36,17 @@ def run_batch(
             batch = client.find(key)
             if batch is None or not (batch.sealed or batch.finished):
                 batch = client.submit(requests, key=key, priority=priority)
+            reasons = batch.notes(client.workers())
     except StoreError as error:
         raise task.retry(exc=error, countdown=poll_seconds) from None
     if not batch.finished:
-        raise task.retry(countdown=poll_seconds)
+        raise task.retry(exc=HaloqError(". ".join(reasons)) if reasons else None, countdown=poll_seconds)
     return {"id": batch.id, "status": batch.status, "total": batch.total, **asdict(batch.counts)}
+
+
+def __getattr__(name: str) -> Any:
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not (redis_url := os.environ.get("HALOQ_REDIS")):
+        raise SystemExit("set HALOQ_REDIS to haloq's Redis URL")
+    return celery_app(redis_url)

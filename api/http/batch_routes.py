@@ -54,8 +54,8 @@ def batch_routes(settings: ServerSettings, files: Files, batches: Batches) -> AP
         digest = hashlib.sha256(json.dumps(fields.model_dump(), sort_keys=True).encode()).hexdigest()
         key, reuse_seconds = _key_against_twins(digest, headers)
         is_replay = reuse_seconds is None and batches.find(key) is not None
-        if not is_replay:  # a replay's file may be gone by now
-            files.get(fields.input_file_id)
+        # A replay's file may be gone by now.
+        filename = None if is_replay else files.get(fields.input_file_id).filename
         origin = fields.model_dump(include={"input_file_id", "endpoint", "completion_window"})
         batch_id = batches.create(
             key,
@@ -64,6 +64,7 @@ def batch_routes(settings: ServerSettings, files: Files, batches: Batches) -> AP
             keep_seconds=expiry.seconds if expiry else settings.keep_seconds,
             window_seconds=int(window[:-1]) * _UNIT_SECONDS[window[-1]] if settings.enforce_windows else None,
             metadata=fields.metadata,
+            source_name=f"upload {filename}",
             origin=origin | {"request": digest},
         )
         batch = batches.status(batch_id)

@@ -63,6 +63,7 @@ def _run_batch(charge: Charge, plan: Plan, batches: Batches, pause: Callable[[],
         priority=plan.schedule.priority,
         keep_seconds=KEEP_SECONDS,
         metadata={"schedule": plan.schedule.name},
+        source_name=f"schedule {plan.schedule.name}",
         origin={"layout": asdict(plan.layout)},
     )
     batch = batches.status(batch_id)
@@ -70,7 +71,8 @@ def _run_batch(charge: Charge, plan: Plan, batches: Batches, pause: Callable[[],
     charge.report(None)
     if items is not None:
         with suppress(BatchEndedError):
-            submit_items(batches, batch_id, items, Window(pause))
+            submit_items(batches, batch_id, items, Window(pause, note=charge.report))
+        charge.report(None)
     while not (batch := batches.status(batch_id)).finished:
         pause()
     return batch

@@ -32,6 +32,7 @@ class Window:
     pause: Callable[[], None]
     size_bytes: int = 256 * 2**20
     lines: int = 100_000
+    note: Callable[[str], None] = lambda reason: None  # hears why it waits, if that is not the window
 
 
 class Feeder:
@@ -124,7 +125,9 @@ class Feeder:
         try:
             self._batches.connection.require_room(self._chunk_bytes)
         except StoreFullError:
-            busy = any(other.running or other.queues for other in self._batches.active())
+            busy = [other.id for other in self._batches.active() if other.running or other.queues]
+            if busy and self._batch_id not in busy:
+                window.note(f"Redis has no room for more lines until {busy[0]} has gone on, or is deleted")
             # Finishing a request frees it, unless it is kept for a retry. New lines matter more than that.
             if self._batches.free_finished(self._batch_id) or busy:
                 return False

@@ -45,6 +45,7 @@ def feed_batch(
                 raise
             if window is None:
                 raise
+            window.note(f"{error}. Still waiting")
         window.pause()
 
 

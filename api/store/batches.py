@@ -51,7 +51,7 @@ class Batches:
         submitted_at: float | None = None,
         quiet: bool = False,
         label: str | None = None,
-        source: str | None = None,
+        source_name: str | None = None,
     ) -> str:
         """Returns the id of an empty batch, or of the one that was already created for `key`.
 
@@ -75,7 +75,9 @@ class Batches:
             window_seconds=window_seconds,
             submitted_at=submitted_at,
             quiet=quiet,
-            details=json.dumps(details | {"label": label, "source": source and source[:_LONGEST_SOURCE]}),
+            details=json.dumps(
+                details | {"label": label, "source": source_name and source_name[:_LONGEST_SOURCE]}
+            ),
         )
         return created.decode()
 

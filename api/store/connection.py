@@ -24,7 +24,7 @@ _REFUSALS = {
     "read only replica": "refuses writes, since it is a read-only replica: use its primary, or promote it",
     "NOREPLICAS": "refuses writes, since it has too few replicas: start them, or lower min-replicas-to-write",
 }
-_SEND_BYTES = 2**16
+_SEND_BYTES, _TUNNEL_BYTES, _SLOWEST_BYTES_PER_SECOND = 2**16, 2**23, 2**15
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", socket.gethostname())
 
 
@@ -156,6 +156,9 @@ def _sending_in_pieces(base: Any) -> Any:
                 view[at : at + _SEND_BYTES] for view in views for at in range(0, len(view), _SEND_BYTES)
             ]
             super().send_packed_command(pieces, check_health)
+            # A tunnel on the way may yet hold the last of it.
+            on_the_way = min(sum(map(len, pieces)), _TUNNEL_BYTES)
+            self._sock.settimeout(self.socket_timeout + on_the_way / _SLOWEST_BYTES_PER_SECOND)
 
     return InPieces
 

@@ -55,6 +55,8 @@ class Worker:
     host: str = ""
     model: str | None = None  # the one that is loaded, or was last. `context` and `vision` are its own
     models: dict[str, list[str]] = field(default_factory=dict)  # the names of each, by its first
+    contexts: dict[str, int] = field(default_factory=dict)  # of those that it has had loaded
+    batches: list[str] = field(default_factory=list)  # those of the requests in hand
     note: str | None = None  # why it takes no work although nothing has failed, such as a pause
     prompt_tokens_per_second: float = 0.0  # of the last 20 seconds
     output_tokens_per_second: float = 0.0
@@ -65,10 +67,16 @@ class Worker:
     def has_model(self) -> bool:
         return self.state not in ("unloaded", "paused")
 
-    def delay_for(self, model: str) -> str | None:
-        """Why it does not begin on requests for one of its names, or for none."""
-        first = next(iter(self.models), None)
-        is_current = model in self.models.get(self.model or "", [model]) if model else self.model == first
+    def model_called(self, name: str) -> str | None:
+        """Requests that give no name go to the first."""
+        return next((model for model, names in self.models.items() if not name or name in names), None)
+
+    def context_for(self, name: str) -> int | None:
+        return self.contexts.get(self.model_called(name) or "") if self.models else self.context
+
+    def delay_for(self, name: str) -> str | None:
+        """Why it does not begin on requests that give this name."""
+        is_current = self.model_called(name) == self.model
         if not (self.note or self.problem or is_current) and self.has_model:
             return f"it has {self.model!r} loaded, and swaps when that has had its turn"
         if self.problem and (self.state == "loading" or not is_current):
@@ -164,15 +172,28 @@ class Batch:
         if self.store_problem and not self.finished:
             return [f"{self.store_problem}. Workers can neither take requests nor store results until then"]
         found = self._missing_workers(workers)
-        held_up = [("", self.running)] if self.running and not self.queues else []
-        for model, count in [*((queue.model, queue.waiting) for queue in self.queues), *held_up]:
-            able = [worker for worker in workers if not model or model in worker.names]
-            if held_up:
-                delays = {worker.id: worker.note for worker in able if worker.requests}
-            else:
-                delays = {worker.id: worker.delay_for(model) for worker in able}
-            if delays and all(delays.values()):
-                found += [f"worker {name} holds up {count:,}: {delay}" for name, delay in delays.items()]
+        if self.running and not self.queues:
+            holders = [worker for worker in workers if self.id in worker.batches]
+            found += [f"worker {worker.id}: {worker.note}" for worker in holders if worker.note]
+            found += [] if workers else [f"no worker is running: {self.running:,} were with one that is gone"]
+        for queue in self.queues:
+            delays = {worker.id: worker.delay_for(queue.model) for worker in _able(workers, queue)}
+            if all(delays.values()):
+                found += [f"worker {name}: {delay}" for name, delay in delays.items()]
+        return list(dict.fromkeys(found))
+
+    def notes(self, workers: Sequence[Worker], is_being_fed: bool = False) -> list[str]:
+        """The obstacles, and every other reason why it has not finished or has failed."""
+        if self.finished:
+            return [self.refusal.message] if self.refusal else []
+        found = self.obstacles(workers)
+        able = [worker for queue in self.queues for worker in _able(workers, queue)]
+        if able and not (found or self.running) and all(set(worker.batches) - {self.id} for worker in able):
+            found.append("it waits for its turn, as its workers have their hands full of other batches")
+        if not self.sealed and not is_being_fed:
+            found.append("its lines are still being submitted. If `submit` was interrupted, run it again")
+        if self.retrying:
+            found.append("its lines are being queued again. If `retry` was interrupted, run it again")
         return found
 
     def is_blocked(self, workers: Sequence[Worker]) -> bool:
@@ -182,11 +203,12 @@ class Batch:
     def _missing_workers(self, workers: Sequence[Worker]) -> list[str]:
         found = []
         for queue in self.queues:
-            able = [worker for worker in workers if not queue.model or queue.model in worker.names]
-            able = [worker for worker in able if worker.vision and queue.with_images] or able
+            able = _able(workers, queue)
             model = f" for the model {queue.model!r}" if queue.model else ""
             images = " with images" if queue.with_images else ""
-            largest = max((worker.context or queue.needed_context for worker in able), default=0)
+            largest = max(
+                (worker.context_for(queue.model) or queue.needed_context for worker in able), default=0
+            )
             if not able:
                 remedy = " with --name set to it" if queue.model else ""
                 found.append(
@@ -199,3 +221,8 @@ class Batch:
                     "Start a larger one"
                 )
         return found
+
+
+def _able(workers: Sequence[Worker], queue: Queue) -> list[Worker]:
+    able = [worker for worker in workers if not queue.model or queue.model in worker.names]
+    return [worker for worker in able if worker.vision and queue.with_images] or able

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from haloq.api.wire.flags import MEANINGS
-from haloq.api.wire.status import Counts, Worker
+from haloq.api.wire.status import Counts, Prefill, Worker
 from haloq.worker.cli.terminal import say
 from haloq.worker.cli.units import format_duration
 
@@ -39,11 +39,20 @@ class Progress:
             self._erase()
             say(text)
 
-    def show(self, counts: Counts, total: int, workers: Sequence[Worker], seconds_left: float | None) -> None:
+    def show(
+        self,
+        counts: Counts,
+        total: int,
+        workers: Sequence[Worker],
+        seconds_left: float | None,
+        prefill: Prefill | None = None,
+    ) -> None:
         now = time.monotonic()
         parts = [f"{counts.done:,}/{total:,} requests"]
         if counts.failed:
             parts.append(f"{counts.failed:,} failed")
+        if prefill:
+            parts.append(prefill_text(prefill))
         if workers and all(worker.state == "loading" for worker in workers):
             share = max(worker.counters.get("loaded_share", 0) for worker in workers)
             parts.append("loading the model" + (f" ({share:.0%})" if share else ""))
@@ -90,6 +99,10 @@ class Progress:
     def _erase(self) -> None:
         if self._redraws:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def prefill_text(prefill: Prefill) -> str:
+    return f"read {prefill.tokens_done:,} of {prefill.tokens:,} prompt tokens in hand"
 
 
 def summary(counts: Counts, total: int, examples: Mapping[str, str]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from haloq.api.store.batches import Batches
 from haloq.api.store.leases import live_workers
 from haloq.api.wire.status import Batch, Worker
-from haloq.worker.cli.progress import summary
+from haloq.worker.cli.progress import prefill_text, summary
 from haloq.worker.cli.terminal import printable
 from haloq.worker.cli.units import format_duration
 
@@ -18,9 +18,12 @@ LISTED_BATCHES = 20
 # The public ones, which are the same in Python and in JSON.
 _BATCH_FIELDS = (
     *("id", "status", "finished", "total", "running", "counts", "priority", "metadata"),
-    *("created_at", "started_at", "finished_at", "requests_per_second", "seconds_left"),
+    *("created_at", "started_at", "finished_at", "requests_per_second", "seconds_left", "label", "source"),
 )
-_WORKER_FIELDS = ("id", "names", "state", "context", "vision", "fingerprint", "requests", "problem")
+_WORKER_FIELDS = (
+    *("id", "names", "state", "context", "vision", "fingerprint", "requests", "problem"),
+    *("host", "model", "note", "prompt_tokens_per_second", "output_tokens_per_second", "headroom_bytes"),
+)
 
 
 def print_status(store: Batches, batch_id: str | None, as_json: bool) -> None:
@@ -40,6 +43,7 @@ def print_status(store: Batches, batch_id: str | None, as_json: bool) -> None:
 def _document(batch: Batch, workers: Sequence[Worker]) -> dict[str, Any]:
     return _fields(batch, _BATCH_FIELDS) | {
         "counts": asdict(batch.counts),
+        "prefill": batch.prefill and asdict(batch.prefill),
         "obstacles": batch.obstacles(workers),
     }
 
@@ -54,24 +58,25 @@ def _batch_lines(batch: Batch, workers: Sequence[Worker], detailed: bool) -> lis
         parts.append(f"{batch.counts.failed:,} failed")
     if not batch.finished:
         parts.append(f"{batch.running:,} with workers")
+    if batch.prefill:
+        parts.append(prefill_text(batch.prefill))
     if batch.requests_per_second:
         parts.append(f"{batch.requests_per_second * 3600:,.0f} an hour")
     if batch.seconds_left is not None:
         parts.append(f"{format_duration(batch.seconds_left)} left")
     if batch.priority:
         parts.append(f"priority {batch.priority}")
-    notes = batch.obstacles(workers)
-    if not batch.sealed and not batch.finished:
-        notes.append("its lines are still being submitted. If `submit` was interrupted, run it again")
-    if batch.retrying and not batch.finished:
-        notes.append("its lines are being queued again. If `retry` was interrupted, run it again")
-    if batch.refusal:
-        notes.append(batch.refusal.message)
+    notes = batch.notes(workers)
     if detailed:
         notes += summary(batch.counts, batch.total, {})
         if batch.finished_at:
             notes.append(f"kept until {_moment(batch.finished_at + batch.keep_seconds)}")
     heading = f"{batch.id}  {_moment(batch.created_at)}  {batch.status}  {', '.join(parts)}"
+    origin = [
+        *([repr(batch.label)] if batch.label else []),
+        *([f"from {batch.source}"] if batch.source else []),
+    ]
+    notes = [", ".join(origin).replace("\n", " "), *notes] if origin else notes
     return [heading, *(f"  {note}" for note in notes)]
 
 
@@ -81,8 +86,15 @@ def _worker_line(worker: Worker) -> str:
         parts.append(f"context {worker.context:,}")
     if worker.vision:
         parts.append("vision")
+    if worker.state == "working":
+        rates = worker.prompt_tokens_per_second, worker.output_tokens_per_second
+        parts.append(f"{rates[0]:,.0f} prompt and {rates[1]:,.1f} output tokens/s")
+    if worker.headroom_bytes is not None:
+        parts.append(f"{worker.headroom_bytes / 2**30:,.1f} GiB free")
+    if len(worker.models) > 1 and worker.has_model:
+        parts.append(f"has {worker.model} loaded")
     parts.append(f"serves {' | '.join(worker.names)}")
-    return f"worker {worker.id}  {', '.join(parts)}" + (f"\n  {worker.problem}" if worker.problem else "")
+    return "\n  ".join(filter(None, [f"worker {worker.id}  {', '.join(parts)}", worker.note, worker.problem]))
 
 
 def _moment(unix_seconds: float) -> str:

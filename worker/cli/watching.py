@@ -1,5 +1,7 @@
 """Follows a batch on a shared Redis, through outages too."""
 
+import math
+import re
 import time
 from collections.abc import Callable
 from typing import Self
@@ -11,13 +13,17 @@ from haloq.api.wire.status import Batch
 from haloq.worker.cli.progress import Progress, summary
 from haloq.worker.cli.terminal import say
 
+_FORGET_SECONDS = 300.0
+
 
 class Watcher:
-    def __init__(self, batches: Batches, batch_id: str) -> None:
+    def __init__(self, batches: Batches, batch_id: str, feeds_it: bool = False) -> None:
         self._batches = batches
         self._batch_id = batch_id
         self._progress = Progress()
+        self._feeds_it = feeds_it
         self._began = time.monotonic()
+        self._said_at: dict[str, float] = {}  # when each reason last held
 
     def __enter__(self) -> Self:
         return self
@@ -27,10 +33,17 @@ class Watcher:
 
     def look(self) -> Batch:
         batch, workers = self._batches.status(self._batch_id), live_workers(self._batches.connection)
-        for obstacle in batch.obstacles(workers):
-            self._progress.note(f"note: {obstacle}", topic=obstacle.partition(":")[0])
-        self._progress.show(batch.counts, batch.total, workers, batch.seconds_left)
+        for note in batch.notes(workers, self._feeds_it):
+            self.note(note)
+        self._progress.show(batch.counts, batch.total, workers, batch.seconds_left, batch.prefill)
         return batch
+
+    def note(self, reason: str) -> None:
+        """It is said once while it holds, whatever its numbers, and again if it comes back."""
+        now, topic = time.monotonic(), re.sub(r"[\d,]+", "", reason)
+        if now - self._said_at.get(topic, -math.inf) > _FORGET_SECONDS:
+            self._progress.note(f"note: {reason}", topic=f"{topic} {now}")
+        self._said_at[topic] = now
 
     def pause(self) -> None:
         self._look_later()
@@ -58,5 +71,5 @@ class Watcher:
         try:
             return self.look()
         except StoreError as error:
-            self._progress.note(f"warning: {error}. Still waiting")
+            self.note(f"{error}. Still waiting")
             return None

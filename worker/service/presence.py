@@ -12,6 +12,7 @@ from haloq.worker.service.speeds import Speeds
 from haloq.worker.service.supervisor import Supervisor
 
 _MEMORY_SECONDS = 2.0
+_SILENCE_SECONDS = 10.0
 
 
 class Presence:
@@ -61,6 +62,8 @@ class Presence:
             names=[name for model in models for name in model.names],
             models={model.names[0]: list(model.names) for model in models},
             model=supervisor.model.names[0],
+            contexts={model.names[0]: each.context for model, each in supervisor.infos.items()},
+            batches=sorted(self._holdings.batch_ids),
             state=self._state(),
             started_at=self._started_at,
             context=info.context if info else None,
@@ -90,6 +93,8 @@ class Presence:
     def _note(self) -> str | None:
         if self._residency.pause:
             return self._residency.pause
+        if self._supervisor.ready and time.monotonic() - self._supervisor.heard_at > _SILENCE_SECONDS:
+            return "its engine makes no progress, and is started again if that lasts for --stall-timeout"
         if self._supervisor.waits_for_memory:
             return "waiting for free memory: other programs have taken what its plan counted on"
         return next((shift.trouble for shift in self._shifts if shift.trouble), self._shifts.trouble)

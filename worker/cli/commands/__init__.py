@@ -12,6 +12,7 @@ _MODULES = (
     "plan",
     "batches",
     "worker",
+    "pausing",
     "serve",
     "schedule",
     "doctor",

@@ -35,6 +35,7 @@ def submit(
     priority: Priority = 0,
     key: Annotated[str | None, typer.Option(help="Make at most one batch for this name.")] = None,
     keep: Keep = "30d",
+    label: Annotated[str | None, typer.Option(help="What `status` calls the batch.")] = None,
     as_csv: AsCsv = False,
 ) -> None:
     """Queue a batch and print its id. If interrupted, run it again: it resumes."""
@@ -53,13 +54,21 @@ def submit(
         raise HaloqError("the input holds no requests")
     warn_about(batches.connection)
     batch_key = key or _passing_key(batches, f"submit {requests.identity()} {priority}")
-    batch = create_batch(batches, requests, batch_key, priority=priority, keep_seconds=parse_duration(keep))
+    batch = create_batch(
+        batches,
+        requests,
+        batch_key,
+        priority=priority,
+        keep_seconds=parse_duration(keep),
+        label=label,
+        source_name=source.name,
+    )
     sample = Sample(batches, source.name)
     sample.load()
     if source.limit:
         sample.save(batch.id, requests)
-    with Watcher(batches, batch.id) as watcher:
-        window = Window(watcher.pause) if wait else None
+    with Watcher(batches, batch.id, feeds_it=True) as watcher:
+        window = Window(watcher.pause, note=watcher.note) if wait else None
         feed = partial(feed_batch, batches, batch.id, requests, window, sample.answer)
         if wait:
             print(batch.id, flush=True) if output != STANDARD_OUTPUT else say(batch.id)

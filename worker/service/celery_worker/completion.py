@@ -110,7 +110,11 @@ class Completions:
     def _queue(self, task_id: str, request: Request, priority: int) -> str:
         """Its message is in Redis already, so it is not refused for want of room, as a submission may be."""
         batch_id = self._batches.create(
-            _key(task_id), priority=priority, keep_seconds=_KEEP_SECONDS, source=_key(task_id), quiet=True
+            _key(task_id),
+            priority=priority,
+            keep_seconds=_KEEP_SECONDS,
+            source_name=_key(task_id),
+            quiet=True,
         )
         record = PackedRequest.of(request, share_payloads=False).record
         self._batches.append(batch_id, 0, [Line(record, {}, Router().route(request, 0))])

@@ -151,7 +151,7 @@ def _application(dispatcher: Dispatcher) -> Celery:
     own = Queue(name, Exchange(name), name, expires=OWN_QUEUE_SECONDS)
     app.conf.broker_transport_options |= {
         "ack_emulation": False,  # leases bring back what is lost
-        "queue_order_strategy": QueuesToPop,
+        "queue_order_strategy": f"{QueuesToPop.__module__}:{QueuesToPop.__name__}",
         "socket_timeout": REDIS_TIMEOUT_SECONDS,
         "socket_connect_timeout": REDIS_TIMEOUT_SECONDS,
         "max_retries": 0,  # or a send would hold up the dispatcher while Redis is down
