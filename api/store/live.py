@@ -47,12 +47,19 @@ class LiveCall:
         # The name goes into a request's seed, so calls that give none get different answers.
         requests = [Request(f"{self._id}/{position}", url, body) for position, body in enumerate(bodies)]
         router, self._total = Router(), len(requests)
-        routes = [router.route(request, position) for position, request in enumerate(requests)]
-        records = [PackedRequest.of(request, share_payloads=False).record for request in requests]
-        if (size_bytes := sum(map(len, records))) > _ALWAYS_ROOM_BYTES:
+        packed = [PackedRequest.of(request) for request in requests]
+        routes = [
+            router.route(request, position) | {"payloads": list(packed[position].payloads)}
+            for position, request in enumerate(requests)
+        ]
+        payloads = {digest: payload for each in packed for digest, payload in each.payloads.items()}
+        values = [*(each.record for each in packed), *payloads.values()]
+        if (size_bytes := sum(map(len, values))) > _ALWAYS_ROOM_BYTES:
             self._connection.require_room(size_bytes)
-        limits = {"most_calls": most_calls, "seconds": _ABANDONED_SECONDS}
-        if not self._connection.run("open_live", records, batch=self._id, routes=routes, **limits):
+        fields = {"routes": routes, "payloads": list(payloads), "most_calls": most_calls}
+        if not self._connection.run(
+            "open_live", values, batch=self._id, seconds=_ABANDONED_SECONDS, **fields
+        ):
             raise TooManyCallsError(
                 f"there are {most_calls} live calls already: call again later, send a batch, "
                 "or raise --max-live-calls"

@@ -1,5 +1,6 @@
 """How requests and results are stored: compressed JSON, with long strings kept once by content."""
 
+import codecs
 import hashlib
 import json
 import zlib
@@ -33,11 +34,11 @@ class PackedRequest:
     payloads: Mapping[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, request: Request, share_payloads: bool = True) -> "PackedRequest":
+    def of(cls, request: Request) -> "PackedRequest":
         """A long string, such as a document or an image's data URL, becomes a payload."""
         payloads: dict[str, bytes] = {}
         references: list[tuple[_Path, str]] = []
-        body = _without_payloads(request.body, [], payloads, references) if share_payloads else request.body
+        body = _without_payloads(request.body, [], payloads, references)
         fields = {
             "custom_id": request.custom_id,
             "line": request.line,
@@ -50,6 +51,17 @@ class PackedRequest:
         }
         return cls(pack(fields), payloads)
 
+    def long_text_characters(self) -> int:
+        """Of its long strings that must fit one prompt, counted without holding them."""
+        if not self.payloads:
+            return 0
+        fields = unpack(self.record)
+        if fields["body"].get("split_document"):
+            return 0
+        texts = [digest for path, digest in fields["references"] if "image_url" not in path]
+        counts = {digest: _characters(self.payloads[digest]) for digest in set(texts)}
+        return sum(counts[digest] for digest in texts)
+
     def unpack(self) -> tuple[Request, int]:
         """The request, and the seed that it was given at submission."""
         fields = unpack(self.record)
@@ -60,6 +72,14 @@ class PackedRequest:
             holder[last] = zlib.decompress(self.payloads[digest]).decode(errors="surrogatepass")
         request = Request(*(fields[name] for name in ("custom_id", "url", "body", "line", "label")))
         return request, fields["seed"]
+
+
+def _characters(payload: bytes) -> int:
+    inflater, decoder = zlib.decompressobj(), codecs.getincrementaldecoder("utf-8")("replace")
+    count = 0
+    while block := inflater.decompress(payload, 2**18):
+        count, payload = count + len(decoder.decode(block)), inflater.unconsumed_tail
+    return count
 
 
 def _without_payloads(
@@ -104,6 +124,11 @@ def pack_result(result: Result) -> bytes:
 def unpack_result(record: bytes) -> Result:
     fields = unpack(record)
     return Result(**fields | {"failure": fields["failure"] and Failure(**fields["failure"])})
+
+
+def without_body(record: bytes) -> Request:
+    fields = unpack(record)
+    return Request(fields["custom_id"], fields["url"], {}, fields["line"], fields["label"])
 
 
 def unfinished_result(record: bytes, failure: Failure) -> Result:

@@ -19,6 +19,7 @@ def _whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+_MOST_PROMPT_IDS = 2**20
 _Whole = BeforeValidator(_whole_number)
 _TokenLimit = Annotated[int, Field(ge=1), _Whole]
 _Alternatives = Annotated[int, Field(ge=0, le=20), _Whole]
@@ -257,6 +258,8 @@ class CompletionBody(Body):
     def _one_prompt(cls, prompt: Any) -> Any:
         if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
             prompt = prompt[0]
+        if isinstance(prompt, list) and len(prompt) > _MOST_PROMPT_IDS:
+            raise ValueError(f"has {len(prompt)} token ids, and the limit is {_MOST_PROMPT_IDS}")
         if isinstance(prompt, str) or (isinstance(prompt, list) and all(type(t) is int for t in prompt)):
             return prompt
         raise ValueError("should be one string or one list of token ids; give each prompt its own line")

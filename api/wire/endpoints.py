@@ -25,6 +25,7 @@ def _as_it_is(body: Json) -> Json:
 @dataclass(frozen=True)
 class Endpoint:
     is_chat: bool
+    prompt_field: str
     reword_request: Wording = _as_it_is
     # From the request, what rewords its answer. It holds none of the prompt.
     answer_wording: Callable[[Json], Wording] = lambda _: _as_it_is
@@ -44,10 +45,11 @@ class Endpoint:
 
 
 _ENDPOINTS = {
-    CHAT_URL: Endpoint(is_chat=True),
-    COMPLETIONS_URL: Endpoint(is_chat=False),
+    CHAT_URL: Endpoint(is_chat=True, prompt_field="messages"),
+    COMPLETIONS_URL: Endpoint(is_chat=False, prompt_field="prompt"),
     RESPONSES_URL: Endpoint(
         is_chat=True,
+        prompt_field="input",
         reword_request=as_chat_request,
         answer_wording=lambda request: partial(as_response, settings_of(request)),
         field_names=CHAT_NAMES,

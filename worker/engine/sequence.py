@@ -39,8 +39,9 @@ class Sequence:
     horizon: int = 0
 
     def __post_init__(self) -> None:
-        self.tokens = np.concatenate([self.job.prompt, np.array(self.choice.tokens, np.int32)])
-        self._room = self.tokens
+        # Choices share the prompt until they write, since a hundred may be waiting.
+        prompt, written = self.job.prompt, np.array(self.choice.tokens, np.int32)
+        self.tokens = self._room = np.concatenate([prompt, written]) if len(written) else prompt
 
     @property
     def is_first(self) -> bool:

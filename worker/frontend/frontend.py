@@ -38,11 +38,13 @@ if TYPE_CHECKING:
 DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
 DEFAULT_ANSWER_TOKENS = 2048
 DEFAULT_THINKING_TOKENS = 8192
-# A text past both of these is refused on a sample, before anything copies it.
+# A text past both of these is refused unread.
 _MOST_CHARACTERS = 1_000_000
 _MOST_CHARACTERS_A_TOKEN = 16
+_USUAL_CHARACTERS_A_TOKEN = 4
 _SAFE_CHARACTERS = 2**16  # a longer text is counted before its tokens are kept
 _MOST_PROMPT_LOGPROBS = 2**17
+_MOST_ECHOED_TOKENS = 2**20
 
 
 class ContextError(RequestError):
@@ -121,8 +123,8 @@ class Frontend:
         """The ids are negative at the images' positions."""
         images: tuple[Image, ...] = ()
         if isinstance(request, ChatBody):
-            texts = [part.text for message in request.messages for part in message.content if part.text]
-            self._refuse_huge(texts, "messages")
+            parts = (part for message in request.messages for part in message.content)
+            self.refuse_huge(sum(len(part.text or "") for part in parts), "messages")
             tokens, images = self._encode(self.format.render(request, submitted_at), "messages")
         elif isinstance(request.prompt, str):
             tokens = self._encode_completion(request, request.prompt)
@@ -136,6 +138,11 @@ class Frontend:
                 raise unsupported("truncate_prompt_tokens", "cannot cut a prompt that has images")
             tokens = tokens[-kept:]
         return np.array(tokens, np.int32), images
+
+    def refuse_huge(self, characters: int, field: str) -> None:
+        """Before anything copies a text that could never fit."""
+        if characters > max(_MOST_CHARACTERS, self.context * _MOST_CHARACTERS_A_TOKEN):
+            raise self._too_long(characters, characters // _USUAL_CHARACTERS_A_TOKEN, field)
 
     def image_tokens(self, image: ImageUrl) -> int:
         """What an image adds to a prompt, with its markers. Reads only the file's header."""
@@ -167,18 +174,11 @@ class Frontend:
         )
 
     def _encode_completion(self, request: CompletionBody, text: str) -> list[int]:
-        self._refuse_huge([text], "prompt")
+        self.refuse_huge(len(text), "prompt")
         segments = self.tokenizer.with_markers(text) if request.parse_special else [text]
         tokens = self._encode([*segments], "prompt")[0]
         opening = self.tokenizer.opening if request.add_special_tokens else []
         return tokens if request.parse_special and tokens[:1] == opening else opening + tokens
-
-    def _refuse_huge(self, texts: list[str], field: str) -> None:
-        characters = sum(map(len, texts))
-        if characters > max(_MOST_CHARACTERS, self.context * _MOST_CHARACTERS_A_TOKEN):
-            sample = max(texts, key=len)[:_SAFE_CHARACTERS]
-            estimate = self.tokenizer.count(sample, 0) * characters // len(sample)
-            raise self._too_long(characters, max(estimate, characters // _MOST_CHARACTERS_A_TOKEN + 1), field)
 
     def _too_long(self, characters: int, tokens: int, field: str) -> ContextError:
         return ContextError(
@@ -274,7 +274,11 @@ class Frontend:
 
 
 def _prompt_top_logprobs(request: ChatBody | CompletionBody, prompt_tokens: int) -> int | None:
-    if isinstance(request, ChatBody) or not request.echo or request.logprobs is None:
+    if isinstance(request, ChatBody):
+        return None
+    if (request.echo or request.return_token_ids) and prompt_tokens * request.n > _MOST_ECHOED_TOKENS:
+        raise invalid("n", f"the answers may repeat {_MOST_ECHOED_TOKENS} tokens of the prompt in all")
+    if not request.echo or request.logprobs is None:
         return None
     if (count := prompt_tokens * (request.logprobs + 1) * request.n) > _MOST_PROMPT_LOGPROBS:
         raise invalid(

@@ -15,7 +15,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from haloq.api.store.live import is_live, is_streamed
+from haloq.api.store.records import without_body
 from haloq.api.wire.deltas import Delta
+from haloq.api.wire.endpoints import endpoint_at
 from haloq.api.wire.errors import HaloqError, RequestError
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.source import Request
@@ -103,22 +105,22 @@ class _Child:
                 self._stay_in_touch()  # such responses are large, so they leave one at a time
 
     def _submit(self, engine: Engine, frontend: Frontend, assignment: messages.Assignment) -> None:
-        request, seed = assignment.packed.unpack()
+        live, request = is_live(assignment.ticket), without_body(assignment.packed.record)
         try:
+            frontend.refuse_huge(
+                assignment.packed.long_text_characters(), endpoint_at(request.url).prompt_field
+            )
+            request, seed = assignment.packed.unpack()
             prepared = prepare_request(frontend, request, seed, assignment.submitted_at)
             if not isinstance(prepared, Prepared):
                 on_end = partial(self._answer_with, assignment.ticket, request)
-                self._documents.add(
-                    assignment.ticket, prepared, assignment.part_answers, on_end, is_live(assignment.ticket)
-                )
+                self._documents.add(assignment.ticket, prepared, assignment.part_answers, on_end, live)
                 return
-            engine.submit(replace(prepared.job, id=assignment.ticket, live=is_live(assignment.ticket)))
+            engine.submit(replace(prepared.job, id=assignment.ticket, live=live))
         except Exception as error:
             needed = error.needed_tokens if isinstance(error, ContextError) else 0
             # Nobody waits on the line for a larger worker to be started.
-            could_fit = engine.info.context < needed <= frontend.model_context and not is_live(
-                assignment.ticket
-            )
+            could_fit = engine.info.context < needed <= frontend.model_context and not live
             self._answers.append(
                 messages.Answer(assignment.ticket, _failed(request, error), needed if could_fit else None)
             )

@@ -1,7 +1,9 @@
 """One box, started by one command, and the stock OpenAI client."""
 
 import json
+import re
 import signal
+from pathlib import Path
 
 import openai
 import pydantic
@@ -150,6 +152,21 @@ def test_a_refusal_of_the_worker_is_the_status_of_a_stream(box):
     with pytest.raises(openai.BadRequestError) as raised:
         box.api.responses.create(model="tiny", input="Hi", max_output_tokens=10**7, stream=True)
     assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "input")
+
+
+def test_a_huge_prompt_is_refused_without_entering_the_engines_memory(box):
+    def peak_bytes():
+        return (
+            int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{box.command.engine().pid}/status").read_text())[1])
+            * 1024
+        )
+
+    box.api.chat.completions.create(model="tiny", messages=USER, max_tokens=1)
+    before = peak_bytes()
+    for text in ("12.50,7.25," * 90_000, "a" * 999_000, "계약 " * 3_000_000):
+        with pytest.raises(openai.BadRequestError, match=r"\d{6} characters, about"):
+            box.api.chat.completions.create(model="tiny", messages=[{"role": "user", "content": text}])
+    assert peak_bytes() - before < 24 * 2**20
 
 
 def test_a_call_passes_a_full_batch_streams_and_ends_when_its_client_leaves(box):

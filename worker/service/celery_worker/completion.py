@@ -116,8 +116,9 @@ class Completions:
             source_name=_key(task_id),
             quiet=True,
         )
-        record = PackedRequest.of(request, share_payloads=False).record
-        self._batches.append(batch_id, 0, [Line(record, {}, Router().route(request, 0))])
+        packed = PackedRequest.of(request)
+        route = Router().route(request, 0) | {"payloads": list(packed.payloads)}
+        self._batches.append(batch_id, 0, [Line(packed.record, packed.payloads, route)])
         return batch_id
 
     def _name_any_obstacle(self, task: Task, batch_id: str) -> None:
