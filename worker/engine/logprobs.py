@@ -34,5 +34,6 @@ class Logprobs:
         return [column.tobytes().hex() for column in (self._own, self._tokens, self._values)]
 
     def replay(self, record: Any) -> None:
-        for column, text in zip((self._own, self._tokens, self._values), record, strict=False):
+        columns: list[array[Any]] = [self._own, self._tokens, self._values]
+        for column, text in zip(columns, record, strict=False):
             column.frombytes(bytes.fromhex(text))
