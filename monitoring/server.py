@@ -38,7 +38,9 @@ class MonitoredServer(Collector):
             await self._app(scope, receive, send if path in PATHS else count_and_send)
 
     def collect(self) -> Metrics:
-        yield counter("haloq_http_responses_total", "Of the Files and Batch API.", self._responses, "status")
+        yield counter(
+            "haloq_http_responses_total", "Of the API, live calls included.", self._responses, "status"
+        )
 
     async def _answer(self, request: Request) -> Response:
         reply = self._routes.answer(request.scope["path"])

@@ -40,6 +40,7 @@ class Connection:
             self._redis = redis.Redis.from_url(
                 url,
                 protocol=2,
+                max_connections=2**16,  # each live call waits on one
                 socket_timeout=timeout_seconds,
                 socket_connect_timeout=min(timeout_seconds, 5.0),
                 retry=Retry(ConstantBackoff(0.3), retries),

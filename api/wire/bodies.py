@@ -113,6 +113,10 @@ class Body(Fields):
     min_tokens: Annotated[int, Field(ge=0), _Whole] = 0
     stop_token_ids: Annotated[_TokenIds, Field(max_length=1024)] = Field(default=[])
     allowed_token_ids: Annotated[_TokenIds, Field(min_length=1, max_length=2**18)] | None = None
+    bad_words: Annotated[
+        list[Annotated[str, Field(pattern=r"\S", max_length=256)]], Field(max_length=256)
+    ] = Field(default=[])
+    prompt_logprobs: _Alternatives | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: _TokenLimit | None = None
@@ -138,7 +142,7 @@ class Body(Fields):
         return self
 
     def _refuse_overruling(self, grammar: str) -> None:
-        for name in ("ignore_eos", "min_tokens", "stop_token_ids", "allowed_token_ids"):
+        for name in ("ignore_eos", "min_tokens", "stop_token_ids", "allowed_token_ids", "bad_words"):
             if getattr(self, name):
                 raise invalid(name, f"cannot go with {grammar}")
 
@@ -169,6 +173,7 @@ class ChatBody(Body):
     think_level: Annotated[int, Field(ge=0, le=100), _Whole] | None = None
     reasoning_budget: Annotated[int, Field(ge=0), _Whole] | None = None
     modalities: list[Literal["text"]] = Field(default=[])
+    include_reasoning: bool = True
     verbosity: Literal["low", "medium", "high"] = "medium"
     schema_position: Literal["first", "last"] = "first"
     split_document: bool = False
@@ -268,6 +273,12 @@ class CompletionBody(Body):
     def _is_supported(self) -> Self:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "is not supported; ask for n answers with logprobs and choose")
+        if (
+            self.echo
+            and None not in (self.logprobs, self.prompt_logprobs)
+            and self.logprobs != self.prompt_logprobs
+        ):
+            raise invalid("prompt_logprobs", "differs from logprobs, which the echo has too; give only one")
         if self.max_tokens == 0 and (not self.echo or self.max_completion_tokens or self.min_tokens):
             raise invalid("max_tokens", "should be at least 1, unless the request is only for an echo")
         return self

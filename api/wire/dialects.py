@@ -9,8 +9,6 @@ Json = dict[str, Any]
 
 # Accepted with the value that changes nothing.
 _NEUTRAL: Json = {
-    "bad_words": [],
-    "include_reasoning": True,
     "length_penalty": 1,
     "use_beam_search": False,
 }

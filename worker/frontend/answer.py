@@ -13,6 +13,7 @@ from haloq.worker.frontend.evidence.repetition import is_repeating
 from haloq.worker.frontend.formats import Reply
 from haloq.worker.frontend.grammar import Grammars, Guide
 from haloq.worker.frontend.parser import Phase
+from haloq.worker.frontend.token_filter import TokenFilter
 from haloq.worker.frontend.tokenizer import Tokenizer
 
 
@@ -29,9 +30,7 @@ class AnswerRules:
     ignore_eos: bool
     stop_tokens: frozenset[int] = frozenset()  # the request's own
     min_tokens: int = 0
-    # What may be written where no grammar holds: before `min_tokens`, and then.
-    early_mask: bytes | None = None
-    mask: bytes | None = None
+    token_filter: TokenFilter | None = None
     schema: dict[str, Any] | None = None
     with_confidence: bool = False
     stop_repeats: bool = False
@@ -70,9 +69,7 @@ class Answer:
         if self._reasons and Phase.CONTENT in rules.reply.grammars:
             # To end now would leave an empty answer, which meets no schema.
             return rules.grammars.unending_mask
-        if self._reasons:
-            return rules.grammars.unending_mask if len(self.tokens) < rules.min_tokens else None
-        return rules.early_mask if len(self.tokens) < rules.min_tokens else rules.mask
+        return rules.token_filter.mask(self.tokens, self._reasons) if rules.token_filter else None
 
     def accept(self, drawn: Drawn) -> None:
         if self._rules.top_logprobs is not None:

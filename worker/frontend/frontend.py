@@ -24,10 +24,11 @@ from haloq.worker.frontend.deepseek.markup import MARKERS, VERSIONS
 from haloq.worker.frontend.deepseek.prompts import DeepSeekFormat
 from haloq.worker.frontend.formats import ChatFormat, Reply, Segment, plain_reply
 from haloq.worker.frontend.grammar import Grammars
-from haloq.worker.frontend.options import masks, warnings_about, with_options
+from haloq.worker.frontend.options import warnings_about, with_options
 from haloq.worker.frontend.parser import Phase
 from haloq.worker.frontend.responses import Prepared
 from haloq.worker.frontend.template import TemplateFormat
+from haloq.worker.frontend.token_filter import TokenFilter
 from haloq.worker.frontend.tokenizer import Tokenizer
 from haloq.worker.layers.image import Image
 from haloq.worker.settings import LARGEST_DEFAULT_CONTEXT
@@ -111,6 +112,8 @@ class Frontend:
             self._echo(request, prompt),
             only_echo=request.max_tokens == 0,
             with_token_ids=request.return_token_ids,
+            with_prompt_logprobs=request.prompt_logprobs is not None,
+            with_reasoning=not isinstance(request, ChatBody) or request.include_reasoning,
             warnings=warnings_about(request, self.tokenizer),
         )
 
@@ -221,7 +224,7 @@ class Frontend:
             request.ignore_eos,
             frozenset(request.stop_token_ids),
             request.min_tokens,
-            *masks(request, self.tokenizer),
+            TokenFilter.of(request, self.tokenizer),
             schema=request.answer_schema,
             with_confidence=isinstance(request, ChatBody) and request.evidence is not None,
             stop_repeats=request.stop_repeats,
@@ -274,19 +277,21 @@ class Frontend:
 
 
 def _prompt_top_logprobs(request: ChatBody | CompletionBody, prompt_tokens: int) -> int | None:
-    if isinstance(request, ChatBody):
-        return None
-    if (request.echo or request.return_token_ids) and prompt_tokens * request.n > _MOST_ECHOED_TOKENS:
-        raise invalid("n", f"the answers may repeat {_MOST_ECHOED_TOKENS} tokens of the prompt in all")
-    if not request.echo or request.logprobs is None:
-        return None
-    if (count := prompt_tokens * (request.logprobs + 1) * request.n) > _MOST_PROMPT_LOGPROBS:
+    """The prompt's share of a response is bounded, since each answer of a completion repeats it."""
+    alternatives, field, tokens = request.prompt_logprobs, "prompt_logprobs", prompt_tokens
+    if isinstance(request, CompletionBody):
+        tokens *= request.n
+        if (request.echo or request.return_token_ids) and tokens > _MOST_ECHOED_TOKENS:
+            raise invalid("n", f"the answers may repeat {_MOST_ECHOED_TOKENS} tokens of the prompt in all")
+        if request.echo and request.logprobs is not None:
+            alternatives, field = request.logprobs, "logprobs"
+    if alternatives is not None and (count := tokens * (alternatives + 1)) > _MOST_PROMPT_LOGPROBS:
         raise invalid(
-            "logprobs",
-            f"the echo would hold {count} log-probabilities, and the limit is {_MOST_PROMPT_LOGPROBS}; "
+            field,
+            f"the prompt would have {count} log-probabilities, and the limit is {_MOST_PROMPT_LOGPROBS}; "
             "ask for fewer alternatives or answers",
         )
-    return request.logprobs
+    return alternatives
 
 
 def _chat_format(file: GgufFile) -> tuple[Tokenizer, ChatFormat]:

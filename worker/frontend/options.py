@@ -3,10 +3,7 @@
 import json
 from dataclasses import replace
 
-import numpy as np
-
 from haloq.api.wire.bodies import ChatBody, CompletionBody, Pattern
-from haloq.api.wire.fields import invalid
 from haloq.worker.frontend.formats import Reply
 from haloq.worker.frontend.parser import Parser, Phase
 from haloq.worker.frontend.tokenizer import Tokenizer
@@ -24,19 +21,6 @@ def with_options(reply: Reply, request: ChatBody | CompletionBody) -> Reply:
     pattern = request.structured_outputs
     grammars = {Phase.CONTENT: _grammar_of(pattern)} if pattern else reply.grammars
     return replace(reply, new_parser=new_parser, grammars=grammars)
-
-
-def masks(request: ChatBody | CompletionBody, tokenizer: Tokenizer) -> tuple[bytes | None, bytes | None]:
-    """The tokens that may be written before `min_tokens`, and then."""
-    if not (request.min_tokens or request.allowed_token_ids):
-        return None, None
-    allowed = np.full(tokenizer.size, not request.allowed_token_ids)
-    allowed[request.allowed_token_ids or []] = True
-    mask = np.packbits(allowed, bitorder="little").tobytes()
-    allowed[[*tokenizer.end_tokens, *request.stop_token_ids]] = False
-    if request.min_tokens and not allowed.any():
-        raise invalid("min_tokens", "cannot be reached, since every allowed token ends the answer")
-    return np.packbits(allowed, bitorder="little").tobytes(), mask if request.allowed_token_ids else None
 
 
 def warnings_about(request: ChatBody | CompletionBody, tokenizer: Tokenizer) -> list[str]:

@@ -33,6 +33,8 @@ class Prepared:
     echo: str = ""
     only_echo: bool = False  # the engine writes at least one token, which is then not shown
     with_token_ids: bool = False
+    with_prompt_logprobs: bool = False
+    with_reasoning: bool = True
     warnings: Sequence[str] = ()
     _streamed: Transcript = field(default_factory=Transcript)
 
@@ -41,7 +43,7 @@ class Prepared:
         for index, answer in enumerate(() if self.only_echo else self.answers):
             parsed = answer.parser.result() if answer.finished else answer.parser.settled()
             texts = (
-                Delta(index, "reasoning", 0, parsed.reasoning),
+                Delta(index, "reasoning", 0, parsed.reasoning if self.with_reasoning else ""),
                 Delta(index, "content", 0, self.echo + parsed.content),
             )
             yield from filter(None, map(self._streamed.add, texts))
@@ -80,10 +82,12 @@ class Prepared:
         }
         if self.only_echo:
             body["choices"] = [choice | {"finish_reason": "length"} for choice in body["choices"]]
+        of_prompt: Json = {"prompt_token_ids": self.job.prompt.tolist()} if self.with_token_ids else {}
+        if self.with_prompt_logprobs:
+            of_prompt["prompt_logprobs"] = self._prompt_logprobs()
+        for holder in [body] if self.is_chat else body["choices"]:  # as in vLLM
+            holder |= of_prompt
         if self.with_token_ids:
-            # As in vLLM, where a completion may have many prompts.
-            for holder in [body] if self.is_chat else body["choices"]:
-                holder["prompt_token_ids"] = self.job.prompt.tolist()
             for each, answer in zip(body["choices"], self.answers, strict=True):
                 each["token_ids"] = [] if self.only_echo else list(answer.tokens)
         if flags := [flag for answer in self.answers for flag in answer.flags()]:
@@ -100,7 +104,7 @@ class Prepared:
     def _chat_choice(self, answer: Answer, index: int) -> Json:
         parsed = answer.parser.result()
         message: Json = {"role": "assistant", "content": parsed.content, "refusal": None}
-        if answer.reasoning_tokens:
+        if answer.reasoning_tokens and self.with_reasoning:
             message["reasoning_content"] = parsed.reasoning
         if parsed.calls:
             message["content"] = parsed.content or None
@@ -129,7 +133,7 @@ class Prepared:
             for token, (own, top) in zip(self._shown_tokens(answer), answer.logprobs, strict=False)
         ]
         logprobs: Json = {"content": entries[answer.reasoning_tokens :], "refusal": None}
-        if answer.reasoning_tokens:
+        if answer.reasoning_tokens and self.with_reasoning:
             logprobs["reasoning_content"] = entries[: answer.reasoning_tokens]
         return logprobs
 
@@ -156,7 +160,7 @@ class Prepared:
             logprobs["top_logprobs"].append(best)
             logprobs["text_offset"].append(offset)
 
-        if self.job.prompt_top_logprobs is not None:
+        if self.echo and self.job.prompt_top_logprobs is not None:
             prompt = self.job.prompt.tolist()
             scored = chain([None], self.job.prompt_logprobs)  # nothing predicts the first token
             for token, scores, offset in zip(prompt, scored, self._echo_offsets(prompt), strict=True):
@@ -167,6 +171,25 @@ class Prepared:
             if answer.parser.shows_control or not self.tokenizer.is_control(token):
                 offset += len(decoder.decode(self.tokenizer.token_bytes(token)))
         return logprobs
+
+    def _prompt_logprobs(self) -> list[Json | None]:
+        """In vLLM's form. A token that is not among the alternatives has no rank."""
+
+        def entry(token: int, logprob: float, rank: int | None) -> Json:
+            return {
+                str(token): {
+                    "logprob": logprob,
+                    "rank": rank,
+                    "decoded_token": self.tokenizer.decode([token]),
+                }
+            }
+
+        positions: list[Json | None] = [None]
+        for token, (own, top) in zip(self.job.prompt[1:].tolist(), self.job.prompt_logprobs, strict=True):
+            positions.append(position := entry(token, own, None))
+            for rank, other in enumerate(top, start=1):
+                position |= entry(*other, rank)
+        return positions
 
     def _echo_offsets(self, prompt: Iterable[int]) -> list[int]:
         """Counted from the end, since a first token or a space may have been put before the sender's text."""

@@ -140,6 +140,9 @@ def test_an_echo_scores_the_prompt_as_it_was_scored_when_it_was_written(box):
     assert [choice.logprobs.token_logprobs[0] for choice in scored.choices] == [None, None]
     assert scored.choices[1].logprobs.token_logprobs[2:] == written.logprobs.token_logprobs
     assert (scored.usage.prompt_tokens, scored.usage.completion_tokens) == (7, 0)
+    (as_vllm,) = lax.completions.create(prompt=prompts[1], extra_body={"prompt_logprobs": 1}, **asked).choices
+    last = as_vllm.prompt_logprobs[-1][str(written.token_ids[-1])]
+    assert (last["logprob"], last["rank"]) == (written.logprobs.token_logprobs[-1], 1)
     texts = ["", ""]
     for chunk in lax.completions.create(
         prompt=[[7], [5, 6]], max_tokens=4, stream=True, extra_body=more, **asked

@@ -154,6 +154,9 @@ def test_vllms_fields_shape_the_answer(llama):
     assert text(["a,b,c"], stop=",", min_tokens=2) == "a,b"
     assert text(["a", marker], skip_special_tokens=False) == "a" + marker.spelling
     assert text(["a"], allowed_token_ids=[comma], max_tokens=3) == ",,,"
+    assert text(["a,;"], bad_words=[",;"], max_tokens=3).startswith("a,") and ";" not in text(
+        ["a,;"], bad_words=[",;"]
+    )
     assert text(["a"], guided_choice=['y"es', "n/o"]) in ('y"es', "n/o")
     assert re.fullmatch(r"\d{2}/x", text(["a"], guided_regex=r"[0-9]{2}/x"))
     assert len(choice(llama, [], prompt="x", min_tokens=3, return_token_ids=True)["token_ids"]) == 4
@@ -167,6 +170,7 @@ def test_vllms_fields_shape_the_answer(llama):
     [
         {"stop": ["e\n", "é<x"], "tools": [PING], "reasoning_budget": 9},
         {"stop": "ab", **OFF},
+        {"include_reasoning": False, "reasoning_budget": 4},
         {"response_format": {"type": "json_object"}, **OFF},
         {"prompt": "x", "echo": True, "stop": "\n\n"},
     ],

@@ -97,7 +97,7 @@ def _totals(preview: "Preview", rates: "Rates | None") -> list[str]:
     else:
         lines.append("Time: unknown until this machine has run the model. Try `haloq run --limit 3`.")
     lines += [
-        printable(f"warning, for {count:,} requests: {text}") for text, count in preview.warnings.items()
+        printable(f"warning: {text} ({count:,} of the requests)") for text, count in preview.warnings.items()
     ]
     if computed > _NOTABLE_LOSS * least:
         lines.append(
