@@ -3,10 +3,14 @@
 import io
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from haloq.api.documents.content import MAX_IMAGE_BYTES, PAGE_PIXELS, Image, Piece, too_large
+from haloq.api.documents.content import MAX_IMAGE_BYTES, PAGE_PIXELS, Image, Label, Piece, Place, too_large
 
+if TYPE_CHECKING:
+    from PIL.Image import Image as Bitmap
+
+_ORIENTATION = 0x0112
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -22,31 +26,45 @@ def media_type(head: bytes) -> str | None:
     return next((name for name, start in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), None)
 
 
-def read_image(path: Path, kind: str) -> Iterator[Piece]:
-    if kind == "image/tiff" and (pages := _tiff_pages(path)):
+def read_image(data: bytes, kind: str) -> Iterator[Piece]:
+    if kind == "image/tiff" and (pages := _tiff_pages(data)):
         yield from pages
-    elif path.stat().st_size > MAX_IMAGE_BYTES:
+    elif len(data) > MAX_IMAGE_BYTES:
         raise too_large(f"the image is larger than {MAX_IMAGE_BYTES // 2**20} MiB")
     else:
-        yield Image(path.read_bytes(), kind)
+        yield Image(data, kind)
 
 
-def _tiff_pages(path: Path) -> Iterator[Image] | None:
+def size_on_paper(bitmap: "Bitmap") -> tuple[int, int]:
+    """In square pixels, and never larger. A fax has twice as many dots across as down."""
+    across, down = map(float, bitmap.info.get("dpi", (0, 0)))
+    if bitmap.getexif().get(_ORIENTATION, 1) > 4:  # its size is already that of the turned page
+        across, down = down, across
+    if not (across > 0 and down > 0 and 1.1 < max(across / down, down / across) < 4.5):
+        return bitmap.size
+    coarser = min(across, down)
+    return max(1, round(bitmap.width * coarser / across)), max(1, round(bitmap.height * coarser / down))
+
+
+def _tiff_pages(data: bytes) -> Iterator[Piece] | None:
     """Scanners and faxes put a whole document in one TIFF, of which the worker would see the first page."""
     from PIL import Image as Bitmaps
     from PIL import ImageOps, ImageSequence
 
-    def pages() -> Iterator[Image]:
-        with Bitmaps.open(path) as tiff:
-            for number, frame in enumerate(ImageSequence.Iterator(tiff), start=1):
-                page = ImageOps.exif_transpose(frame)
-                if page.mode in ("1", "L", "RGB", "CMYK"):
-                    page = page.convert("L" if page.mode in "1L" else "RGB")
-                    page.thumbnail((PAGE_PIXELS, PAGE_PIXELS))
-                    yield Image.of_page(page, number)
-                else:  # the worker knows what to do about transparency and 16 bits
-                    page.save(file := io.BytesIO(), "TIFF", compression="tiff_adobe_deflate")
-                    yield Image(file.getvalue(), "image/tiff", number)
+    def pages() -> Iterator[Piece]:
+        for number, frame in enumerate(ImageSequence.Iterator(tiff), start=1):
+            yield from (Place("page", number), Label(f"Page {number}"))
+            size, page = size_on_paper(frame), ImageOps.exif_transpose(frame)
+            if page.mode in ("1", "L", "RGB", "CMYK"):
+                page = page.convert("L" if page.mode in "1L" else "RGB").resize(size)
+                page.thumbnail((PAGE_PIXELS, PAGE_PIXELS))
+                yield Image.of_page(page, number)
+            else:  # the worker knows what to do about transparency and 16 bits
+                file = io.BytesIO()
+                page.resize(size, Bitmaps.Resampling.NEAREST).save(
+                    file, "TIFF", compression="tiff_adobe_deflate"
+                )
+                yield Image(file.getvalue(), "image/tiff", number)
 
-    with Bitmaps.open(path) as first:
-        return pages() if getattr(first, "n_frames", 1) > 1 else None
+    tiff = Bitmaps.open(io.BytesIO(data))
+    return pages() if getattr(tiff, "n_frames", 1) > 1 else None

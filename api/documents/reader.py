@@ -14,18 +14,8 @@ from typing import IO, Any
 
 import psutil
 
-from haloq.api.documents.content import (
-    MAX_PAGES_BYTES,
-    MAX_TEXT_CHARACTERS,
-    Document,
-    Image,
-    Note,
-    Piece,
-    Place,
-    too_large,
-    unreadable,
-)
-from haloq.api.documents.encodings import tidy
+from haloq.api.documents.content import Document, PdfPages, Piece, too_large, unreadable, worded
+from haloq.api.documents.gathering import gather
 from haloq.api.wire.errors import HaloqError, RequestError
 
 MAX_MEMORY_BYTES = 2**30
@@ -35,15 +25,15 @@ _READY, _DONE, _GONE = range(3)
 
 
 class DocumentReader:
-    def __init__(self, encoding: str | None = None) -> None:
-        self._encoding = encoding
+    def __init__(self, encoding: str | None = None, pdf: PdfPages = PdfPages.TEXT) -> None:
+        self._options = encoding, pdf
         self._child: _Child | None = None
 
-    def read(self, path: Path) -> Document:
-        """Raises `RequestError`."""
+    def read(self, file: Path | bytes, name: str = "") -> Document:
+        """`name` is for bytes. Raises `RequestError`."""
         self._child = self._child or _Child()
         try:
-            return _gather(self._child.pieces(path, self._encoding))
+            return gather(self._child.pieces(file, name, *self._options))
         finally:
             if not self._child.idle:
                 self.close()
@@ -52,31 +42,6 @@ class DocumentReader:
         if self._child:
             self._child.end()
             self._child = None
-
-
-def _gather(pieces: Iterator[Piece]) -> Document:
-    document = Document()
-    texts: list[str] = []
-    characters = image_bytes = 0
-    for piece in pieces:
-        if isinstance(piece, Note):
-            document.notes.append(piece.text)
-        elif isinstance(piece, Place):
-            document.places.append((characters + 2 * bool(texts), piece))
-        elif isinstance(piece, Image):
-            document.parts += ["\n\n".join(texts), piece] if texts else [piece]
-            texts, image_bytes = [], image_bytes + len(piece.data)
-        elif text := tidy(piece):
-            characters += len(text) + 2 * bool(texts)
-            texts.append(text)
-        if characters > MAX_TEXT_CHARACTERS:
-            raise too_large(f"the file has more than {MAX_TEXT_CHARACTERS:,} characters: split it")
-        if image_bytes > MAX_PAGES_BYTES:
-            raise too_large(f"its scanned pages take more than {MAX_PAGES_BYTES // 2**20} MiB: split it")
-    document.parts += ["\n\n".join(texts)] if texts else []
-    if not document.parts:
-        raise RequestError("the file is empty: it has no text and no image", "empty_file")
-    return document
 
 
 class _Child:
@@ -91,10 +56,10 @@ class _Child:
             )
         self.idle = True
 
-    def pieces(self, path: Path, encoding: str | None) -> Iterator[Piece]:
+    def pieces(self, *order: Any) -> Iterator[Piece]:
         self.idle = False
         with suppress(OSError):  # its death comes as a reply
-            _send(self._process.stdin, (path, encoding))
+            _send(self._process.stdin, order)
         while (reply := self._next_reply()) != _DONE:
             if reply == _GONE:
                 raise unreadable("the file is damaged: it crashed the reader")
@@ -138,32 +103,30 @@ def _send(pipe: IO[bytes], message: Any) -> None:
 
 
 def _serve() -> None:
-    from haloq.api.documents.formats import read_pieces
+    from haloq.api.documents.formats import read_file
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     # Libraries print their complaints about a file, and the result says it better.
     for descriptor in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    sys.addaudithook(_forbid_network)
     _send(replies, _READY)
     while True:
-        path, encoding = pickle.load(sys.stdin.buffer)  # the end of the pipe ends the process
+        order = pickle.load(sys.stdin.buffer)  # the end of the pipe ends the process
         try:
-            for piece in read_pieces(path, encoding):
+            for piece in read_file(*order):
                 _send(replies, piece)
-        except Exception as error:  # a parser can fail in any way
-            refusal = _worded(error)
+        except Exception as error:
+            refusal = worded(error)
             _send(replies, (refusal.message, refusal.code))
         else:
             _send(replies, _DONE)
 
 
-def _worded(error: Exception) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    if isinstance(error, OSError) and error.strerror:
-        return unreadable(f"cannot read the file: {error.strerror}")
-    return unreadable(f"the file is damaged ({type(error).__name__}: {str(error)[:200]})")
+def _forbid_network(event: str, _arguments: tuple[Any, ...]) -> None:
+    if event.startswith("socket."):
+        raise unreadable("a reader tried to use the network")
 
 
 if __name__ == "__main__":

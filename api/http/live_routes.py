@@ -1,12 +1,15 @@
 """/v1/models, and the endpoints that answer while the client waits."""
 
 import json
+import threading
 from collections.abc import Awaitable, Callable
+from contextlib import closing, nullcontext
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
+from haloq.api.documents.file_parts import FileParts, has_files
 from haloq.api.http.chunks import Chunks
 from haloq.api.http.relay import Relay
 from haloq.api.http.response_events import ResponseEvents
@@ -40,8 +43,12 @@ def live_routes(settings: ServerSettings, connection: Connection) -> APIRouter:
                 return described
         raise unknown_model(model[:512], workers)
 
+    reading = threading.Lock()  # one reader process at a time, since each may take 1 GiB
+
     def open_call(url: str, content: bytes) -> Response:
         body = checked_body(_decoded(content))
+        with reading if has_files(body) else nullcontext(), closing(FileParts()) as files:
+            body, remarks = files.read(body)
         streamed, with_usage = _take_stream_fields(body)
         bodies = _one_for_each_prompt(body) if url == COMPLETIONS_URL else [body]
         choices = [parse_body(url, each).n for each in bodies][-1]
@@ -52,7 +59,7 @@ def live_routes(settings: ServerSettings, connection: Connection) -> APIRouter:
 
         check_workers()
         call = LiveCall(connection, streamed)
-        call.open(url, bodies, settings.most_live_calls)
+        call.open(url, bodies, settings.most_live_calls, remarks or None)
         if not streamed:
             return Relay(call, check_workers, choices, None)
         events = ResponseEvents(body) if url == RESPONSES_URL else Chunks(choices * len(bodies), with_usage)

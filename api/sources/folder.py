@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from haloq.api.documents.content import MAX_FILE_BYTES, Document, Image
+from haloq.api.documents.content import MAX_FILE_BYTES, Document, Image, PdfPages
 from haloq.api.documents.reader import DocumentReader
 from haloq.api.sources.layout import Layout
 from haloq.api.sources.questions import Asking, Json, Question
@@ -16,7 +16,8 @@ from haloq.api.sources.subjects import QuestionSource, Subject
 from haloq.api.wire.source import BadLine, Request
 
 # A scan is packed far more tightly than the pictures that are made of its pages.
-_GROWTH = {".pdf": 20, ".docx": 20, ".tif": 20, ".tiff": 20}
+_GROWTH = {".pdf": 20, ".docx": 20, ".tif": 20, ".tiff": 20, ".eml": 20, ".msg": 20}
+_GROWTH_AS_IMAGES = 100
 _HEADINGS = re.compile(
     r"(\s*+\[(Page \d|Slide \d|Sheet \d|Attachment:)[^\n]*\](?=\n|\Z))*+"
 )  # which the reader adds
@@ -35,17 +36,21 @@ class FolderSource(QuestionSource[File]):
         asking: Asking,
         limit: int | None = None,
         encoding: str | None = None,
+        pdf: str | None = None,
     ) -> None:
         super().__init__(questions, asking, limit)
         self._files = files
-        self._encoding = encoding
-        self._reader = DocumentReader(encoding)
+        self._reader = DocumentReader(encoding, PdfPages(pdf or PdfPages.TEXT))
+        self._encoding = encoding or ""
+        self._pdf = "" if pdf == PdfPages.TEXT else pdf or ""
 
     def subjects(self) -> Iterator[File]:
         for name, path in self._files.items():
             size_bytes = 0
             with suppress(OSError):
-                size_bytes = path.stat().st_size * _GROWTH.get(path.suffix.lower(), 2)
+                size_bytes = path.stat().st_size * (
+                    _GROWTH_AS_IMAGES if self._pdf else _GROWTH.get(path.suffix.lower(), 2)
+                )
             yield File(name, name, {"file": name}, None, size_bytes, path)
 
     def items(self, subjects: Iterable[File]) -> Iterator[Request | BadLine]:
@@ -62,6 +67,8 @@ class FolderSource(QuestionSource[File]):
             label["scanned_pages"] = scans
         if document.notes:
             label["notes"] = document.notes
+        if document.dispensable_images:
+            label["images"] = document.dispensable_images
         file, parts = replace(subject, label=label), self._asking.document_parts(document.parts)
         spans = _spans(document) if self._asking.evidence else []
         return [self._request(file, question, parts, question.prompt, spans) for question in self.questions]
@@ -70,7 +77,7 @@ class FolderSource(QuestionSource[File]):
         with suppress(OSError):
             if subject.path.is_file() and subject.path.stat().st_size <= MAX_FILE_BYTES:
                 with subject.path.open("rb") as file:
-                    return hashlib.file_digest(file, "sha256").hexdigest() + (self._encoding or "")
+                    return hashlib.file_digest(file, "sha256").hexdigest() + self._encoding + self._pdf
         return "unreadable"
 
 

@@ -12,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from haloq.api.documents.file_parts import FileParts
 from haloq.api.sources.json_values import JsonValues, is_spread
 from haloq.api.sources.lines import MARK_ERRORS, UNDECODABLE, bounded_lines
 from haloq.api.wire.errors import HaloqError, RequestError
@@ -61,7 +62,7 @@ class JsonlSource:
 
     def __iter__(self) -> Iterator[Request | BadLine]:
         # A temporary database spills to disk, so memory does not grow with the number of lines.
-        with closing(sqlite3.connect("")) as seen:
+        with closing(sqlite3.connect("")) as seen, closing(FileParts()) as files:
             seen.execute("CREATE TABLE ids (id BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID")
             for line, text in self._lines():
                 custom_id = None
@@ -69,9 +70,10 @@ class JsonlSource:
                     fields = _parse(text)
                     custom_id = _custom_id(fields)
                     _refuse_repeat(seen, custom_id, line)
-                    yield Request(
-                        custom_id, _url(fields, self._endpoints), checked_body(fields.get("body")), line
-                    )
+                    url = _url(fields, self._endpoints)
+                    body, remarks = files.read(checked_body(fields.get("body")))
+                    label = {"custom_id": custom_id} | remarks if remarks else None
+                    yield Request(custom_id, url, body, line, label)
                 except RequestError as error:
                     yield BadLine(custom_id, error, line)
 

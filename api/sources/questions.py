@@ -1,6 +1,5 @@
 """What is asked about each file or row, and the request that asks it."""
 
-import base64
 import io
 import json
 import re
@@ -89,8 +88,7 @@ class Asking:
                 raise HaloqError(f"the question {question.name!r} cannot be asked: {error}") from None
 
     def _image_part(self, image: Image) -> Json:
-        url = f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
-        return {"type": "image_url", "image_url": {"url": url, "detail": self.detail or "auto"}}
+        return {"type": "image_url", "image_url": {"url": image.url, "detail": self.detail or "auto"}}
 
 
 def text_part(text: str) -> Json:

@@ -21,7 +21,24 @@ from haloq.api.wire.errors import HaloqError
 from haloq.api.wire.source import BadLine, Request, Source, SourceSize
 
 _OLD_WORKBOOKS = (".xls", ".ods")  # which are read as documents
-_DOCUMENT_SUFFIXES = (".md", ".html", ".htm", ".pdf", ".docx", ".png", ".jpg", ".jpeg", ".heic", ".webp")
+_DOCUMENT_SUFFIXES = (
+    *(
+        ".md",
+        ".html",
+        ".htm",
+        ".pdf",
+        ".docx",
+        ".doc",
+        ".rtf",
+        ".odt",
+        ".pptx",
+        ".odp",
+        ".epub",
+        ".eml",
+        ".msg",
+    ),
+    *(".png", ".jpg", ".jpeg", ".heic", ".webp", ".tif", ".tiff"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +50,7 @@ class Recipe:
     encoding: str | None = None
     sheet: str | None = None
     header_row: int | None = None
+    pdf: str | None = None
 
     @classmethod
     def of_fields(cls, fields: dict[str, Any]) -> "Recipe":
@@ -77,7 +95,7 @@ class Recipe:
                 "columns. A file's text comes before the question by itself"
             )
         files = list_files(self.places, excluded)
-        return FolderSource(files, self.questions, self.asking, self.limit, self.encoding)
+        return FolderSource(files, self.questions, self.asking, self.limit, self.encoding, self.pdf)
 
 
 @cache

@@ -43,9 +43,13 @@ class LiveCall:
         self._read_up_to = b"0"
         self._total = 0
 
-    def open(self, url: str, bodies: Sequence[dict[str, Any]], most_calls: int) -> None:
+    def open(
+        self, url: str, bodies: Sequence[dict[str, Any]], most_calls: int, label: dict[str, Any] | None = None
+    ) -> None:
         # The name goes into a request's seed, so calls that give none get different answers.
-        requests = [Request(f"{self._id}/{position}", url, body) for position, body in enumerate(bodies)]
+        requests = [
+            Request(f"{self._id}/{position}", url, body, label=label) for position, body in enumerate(bodies)
+        ]
         router, self._total = Router(), len(requests)
         packed = [PackedRequest.of(request) for request in requests]
         routes = [

@@ -41,15 +41,6 @@ def write_docx(path, *paragraphs):
     return path
 
 
-def write_docx_xml(path, body, **parts):
-    """For what python-docx cannot write."""
-    namespaces = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main" xmlns:mc="urn:mc"'
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, xml in {"document": f"<w:body>{body}</w:body>", **parts}.items():
-            archive.writestr(f"word/{name}.xml", f"<w:{name} {namespaces}>{xml}</w:{name}>")
-    return path
-
-
 def write_zip_bomb(path, mebibytes=200):
     with (
         zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from haloq.api.documents.content import PdfPages
 from haloq.api.wire.errors import HaloqError
 
 if TYPE_CHECKING:
@@ -24,6 +25,10 @@ def _option(description: str, metavar: str, **details: Any) -> Any:
     return typer.Option(help=description, metavar=metavar, show_default=False, **details)
 
 
+Encoding = Annotated[str | None, _option("Of text that is not Unicode, such as cp1250.", "NAME")]
+Pdf = Annotated[
+    PdfPages | None, _option("How a PDF's pages are sent. By default as text.", "text|images|both")
+]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Write CSV, as for an output that is named *.csv.")]
 
 
@@ -49,7 +54,8 @@ class SourceOptions:
     detail: Annotated[Detail | None, _option("low gives an image fewer tokens.", "auto|low|high")] = None
     reasoning_effort: Annotated[str | None, _option("none (the default), low, high or max.", "LEVEL")] = None
     for_model: Annotated[str | None, _option("Only for workers with this model name.", "NAME")] = None
-    encoding: Annotated[str | None, _option("Of text that is not Unicode, such as cp1250.", "NAME")] = None
+    encoding: Encoding = None
+    pdf: Pdf = None
     sheet: Annotated[str | None, _option("Of a workbook. By default the first.", "NAME")] = None
     header_row: Annotated[int | None, _option("The line of a table's header, or 0 for none.", "N", min=0)] = (
         None
@@ -95,6 +101,7 @@ class SourceOptions:
             self.encoding,
             sheet=self.sheet,
             header_row=self.header_row,
+            pdf=self.pdf,
         )
 
     def own_files(self) -> list[Path]:

@@ -4,6 +4,7 @@ import json
 import re
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from haloq.api.wire.bodies import ChatBody
@@ -110,10 +111,16 @@ class TemplateFormat:
             return "".join(
                 _IMAGE if isinstance(each, ImageUrl) else self._disarm(str(each)) for each in segments
             )
-        return [
-            {"type": "image"} if part.image_url else {"type": "text", "text": self._disarm(part.text or "")}
-            for part in message.content
-        ] or [{"type": "text", "text": ""}]
+        # Such a template puts nothing between two texts.
+        parts: list[dict[str, str]] = []
+        for is_text, group in groupby(message.content, lambda part: not part.image_url):
+            if is_text:
+                parts.append(
+                    {"type": "text", "text": "\n".join(self._disarm(part.text or "") for part in group)}
+                )
+            else:
+                parts += [{"type": "image"} for _ in group]
+        return parts or [{"type": "text", "text": ""}]
 
     def _disarm(self, text: str) -> str:
         """Hide the first character of each marker's spelling, and of one that the next text could finish."""

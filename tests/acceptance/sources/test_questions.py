@@ -70,8 +70,9 @@ def test_a_sample_is_reused_by_the_full_run_and_bad_files_fail_alone(haloq, mode
     assert "(2 reused" in haloq(*command, "-o", folder / "all.csv", status=1).stderr
     rows = {row["file"]: row for row in read_sheet(folder / "all.csv")}
     assert list(rows) == ["a.md", "b2.md", "c.md", "empty.txt", "photo.jpg", "scan.pdf"]
-    assert [row["status"] == "error" for row in rows.values()] == [False] * 3 + [True] * 3
-    assert rows["scan.pdf"]["notes"].startswith("scan.pdf: page 2 is a scan")
+    assert [row["status"] == "error" for row in rows.values()] == [False] * 3 + [True] * 2 + [False]
+    assert rows["scan.pdf"]["notes"].splitlines()[0] == "page 2: a scan or a picture, without text"
+    assert "no vision, so it did not see the image of page 2" in rows["scan.pdf"]["notes"]
 
 
 def test_a_submitted_table_reuses_its_sample_and_comes_back_with_its_columns(

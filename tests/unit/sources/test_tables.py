@@ -124,6 +124,7 @@ def test_two_stray_quotes_that_make_one_cell_are_noted(tmp_path):
 
 def test_a_row_that_is_too_long_or_badly_encoded_fails_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "MAX_TEXT_CHARACTERS", 50)
+    monkeypatch.setattr("haloq.api.documents.encodings._SAMPLE_BYTES", 64)  # the damage lies past it
     table = f"\ufeffid,text\n1,a\n2,{'b' * 99}\n3,?\n4,d\n".encode("utf-16-le").replace(b"?\0", b"\0\xdc")
     first, long, damaged, last = asked(tmp_path, table, "{text}")
     assert (first, last) == ("a", "d") and "over 50 characters" in long and "not valid utf-16" in damaged
@@ -164,14 +165,15 @@ def test_long_runs_of_one_kind_are_read(tmp_path, run):
     )
 
 
-def test_any_damage_gives_rows_or_a_clear_error(tmp_path):
+def test_any_damage_gives_rows_or_a_clear_error(tmp_path, caplog):
     chance, splinters = random.Random(1), ['"', ",", "\n", ";", "\0", "\r", '""', "sep=", " ", "1"]
     for _ in range(150):
         text = list(CLEAN)
         for _ in range(chance.randint(1, 6)):
             text[chance.randrange(len(text))] = chance.choice(splinters)
         try:
-            assert asked(tmp_path, "".join(text) + "\n9,last,row\n", "Why?")
+            caplog.clear()
+            assert asked(tmp_path, "".join(text) + "\n9,last,row\n", "Why?") or "utf-16" in caplog.text
         except HaloqError as error:
             assert "a.csv" in str(error)
 

@@ -202,3 +202,9 @@ def test_a_damaged_file_gives_pixels_or_a_request_error(format):
             assert decoded(damaged.tobytes()).size
         except RequestError as error:
             assert error.code == "invalid_image"
+
+
+@pytest.mark.parametrize(("orientation", "size"), [(1, (48, 64)), (6, (64, 48))])
+def test_a_fax_with_oblong_pixels_gets_its_shape_on_paper(orientation, size):
+    fax = file_bytes(quarters(), "TIFF", dpi=(196, 98), tiffinfo={ExifTags.Base.Orientation: orientation})
+    assert decoded(fax).shape[1::-1] == size

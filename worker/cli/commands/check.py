@@ -40,20 +40,28 @@ def check(
     from haloq.worker.tools.preview import Preview
 
     preview = Preview(Frontend(path, context, vision_path(vision, weights=False)))
+    report = sys.stderr if as_json else sys.stdout
     total = failed = 0
     last_message = None
+    last_notes: list[str] = []
     for item in items:
         fields = _checked(preview, item)
         total, failed = total + 1, failed + bool(fields["error"])
+        label = item.label or {}
+        notes = [f"{label['file']}: {note}" for note in label.get("notes", ()) if "file" in label]
+        if notes and notes != last_notes:
+            print(*(printable(f"note: {note}") for note in notes), sep="\n", file=report)
+        last_notes = notes
         if as_json:
-            print(json.dumps({"custom_id": item.custom_id, **fields}))
+            noted = {"notes": label["notes"]} if "notes" in label else {}
+            print(json.dumps({"custom_id": item.custom_id, **fields, **noted}))
         elif fields["error"] and fields["error"]["message"] != last_message:  # once for all its questions
             print(printable(last_message := fields["error"]["message"]))
     if not total:
         raise HaloqError(f"{source.places[0]} holds no requests")
     context = preview.frontend.context
     head = f"{total - failed:,} of {total:,} requests can run with a context of {context:,} tokens."
-    print(head, *_totals(preview, known_rates(path)), sep="\n", file=sys.stderr if as_json else sys.stdout)
+    print(head, *_totals(preview, known_rates(path)), sep="\n", file=report)
     raise typer.Exit(1 if failed else 0)
 
 

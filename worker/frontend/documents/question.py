@@ -7,10 +7,10 @@ from typing import Any
 from haloq.api.sources.questions import Json, text_part
 from haloq.api.wire.answer_fields import FieldPath, field_paths, schemas_at
 from haloq.api.wire.bodies import ChatBody, parse_body
-from haloq.api.wire.errors import RequestError
 from haloq.api.wire.fields import invalid
 from haloq.api.wire.source import Request
 from haloq.worker.engine.sequence import Tokens, common_length
+from haloq.worker.frontend.documents.scans import without_images
 from haloq.worker.frontend.evidence.picking import PICK_TOKENS, wording
 from haloq.worker.frontend.frontend import (
     DEFAULT_ANSWER_TOKENS,
@@ -30,6 +30,7 @@ class DocumentQuestion:
     request: Request
     seed: int
     submitted_at: float
+    warnings: tuple[str, ...] = ()  # about how the document was read
 
     @property
     def document(self) -> list[Json]:
@@ -78,9 +79,10 @@ class DocumentQuestion:
 
     def prepare_body(self, body: Json, grammar: str = "") -> Prepared:
         name, url = self.request.digest[:24], self.request.url
-        return self.frontend.prepare(
+        prepared = self.frontend.prepare(
             name, url, body, seed=self.seed, submitted_at=self.submitted_at, grammar=grammar
         )
+        return replace(prepared, warnings=[*self.warnings, *prepared.warnings])
 
     def prepare(self, document: list[Json], text: str, **changes: Any) -> Prepared:
         """The job marks the document's end, where the other questions will start from."""
@@ -137,11 +139,15 @@ def prepare_request(
     frontend: Frontend, request: Request, seed: int, submitted_at: float
 ) -> Prepared | Fitting | TooLong:
     """Takes any request. Raises `RequestError`."""
-    question = DocumentQuestion(frontend, request, seed, submitted_at)
+    request, warnings = (request, []) if frontend.has_vision else without_images(request)
+    label = request.label or {}
+    # The caller of a live call sees the response alone.
+    notes = [] if "file" in label else label.get("notes", [])
+    question = DocumentQuestion(frontend, request, seed, submitted_at, (*notes, *warnings))
     may_split = bool(request.body.get("split_document"))
     if not (may_split or question.wants_evidence):
         return question.prepare_body(request.body)
-    _check(frontend, request)
+    _check(request)
     try:
         prepared = question.prepare(question.document, question.text)
         _require_room(question, len(prepared.job.prompt), question.answer_tokens() if may_split else 1)
@@ -164,7 +170,7 @@ def _require_room(question: DocumentQuestion, prompt_tokens: int, answer_tokens:
         raise ContextError(message, "messages", needed)
 
 
-def _check(frontend: Frontend, request: Request) -> None:
+def _check(request: Request) -> None:
     body = parse_body(request.url, request.body)
     assert isinstance(body, ChatBody)
     last, field = body.messages[-1], "split_document" if body.split_document else "evidence"
@@ -173,10 +179,3 @@ def _check(frontend: Frontend, request: Request) -> None:
     spans = body.evidence and body.evidence.spans
     if spans and spans[-1].end > sum(len(part.text or "") for part in last.content):
         raise invalid("evidence", "a span reaches past the text of the last message")
-    if (pages := (request.label or {}).get("scanned_pages")) and not frontend.has_vision:
-        others = f", like {len(pages) - 1} more" if len(pages) > 1 else ""
-        raise RequestError(
-            f"page {pages[0]} is a scan or a picture{others}, and this model has no vision. "
-            "Use a model with --vision, or run OCR on the file",
-            "unsupported_parameter",
-        )

@@ -13,6 +13,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from haloq.api.documents.images import size_on_paper
 from haloq.api.wire.errors import RequestError
 
 MOST_FILE_BYTES = 32 * 2**20
@@ -53,7 +54,10 @@ class ImageFile:
                 raise _too_large(f"{image.width:,} x {image.height:,}", most)
             self._orientation = self._read_orientation(image)
             sideways = self._orientation >= _FIRST_SIDEWAYS
-            self.size = (image.height, image.width) if sideways else image.size
+            self._stored_size = image.size
+            # Other formats state a resolution that viewers ignore.
+            self._shown_size = size_on_paper(image) if image.format == "TIFF" else image.size
+            self.size = self._shown_size[::-1] if sideways else self._shown_size
 
     def pixels(self) -> Image.Image:
         """The first frame: upright, on white, in RGB."""
@@ -65,11 +69,11 @@ class ImageFile:
                 image = image if image.mode == "RGBA" else image.convert("RGBA")
                 image = _on_white(image)
             image = image if image.mode == "RGB" else image.convert("RGB")
-            if self._orientation in _TURNS:
-                image = image.transpose(_TURNS[self._orientation])
-            if image.size != self.size:
+            if image.size != self._stored_size:
                 raise ValueError("its size is not the one in its header")
-            return image
+            if image.size != self._shown_size:
+                image = image.resize(self._shown_size, Image.Resampling.BOX)
+            return image.transpose(_TURNS[self._orientation]) if self._orientation in _TURNS else image
 
     def _open(self) -> Image.Image:
         return Image.open(io.BytesIO(self._data), formats=_FORMATS)

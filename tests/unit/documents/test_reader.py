@@ -1,10 +1,10 @@
 import io
 import os
+import socket
 import unicodedata
 import zipfile
 from contextlib import closing
 
-import docx
 import psutil
 import pytest
 from PIL import Image as Bitmaps
@@ -16,20 +16,13 @@ from haloq.api.wire.errors import RequestError
 from support.documents import (
     picture,
     write_docx,
-    write_docx_xml,
     write_pdf,
     write_pdf_bomb,
-    write_pdf_objects,
     write_zip_bomb,
 )
+from support.office import docx_of, run
 
 TEXT = "Größe der Käfige: 3 m.\n\nSchöne Grüße aus München"
-
-
-@pytest.fixture(scope="module")
-def reader():
-    with closing(DocumentReader()) as reader:
-        yield reader
 
 
 @pytest.fixture
@@ -67,7 +60,7 @@ def test_text_is_the_same_however_it_was_saved(read, data):
     [
         ("cp1252", "The café’s “best” price is £5 – or €6."),
         ("cp1252", "José Müller met François and Søren in São Paulo."),
-        ("cp1252", "Déjà l'été à Noël, où ça coûte cher."),
+        ("cp1252", "Nous avons déjà reçu la facture de cet été, et elle coûte très cher."),
         (
             "cp1250",
             "Zażółć gęślą jaźń. Wczoraj była piękna pogoda, więc poszliśmy nad rzekę łowić ryby. " * 3,
@@ -92,97 +85,38 @@ def test_a_given_encoding_is_only_for_text_that_is_not_unicode(tmp_path):
             assert reader.read(tmp_path / "a").parts == ["Dvořák"]
 
 
-def test_html_keeps_what_a_reader_sees(read):
-    page = """<!DOCTYPE html><meta charset="koi8-r"><title>Порт</title><style>p {color: red}</style>
-    <h2>Tides &amp; winds</h2><p>High <b>water</b>mark
-       at six.<br>Low at noon.<script>alert("<p>")</script>
-    <ul><li><p>one<li>two</ul><table><tr><th>a<th>b<th>c<tr><td>1<td><td><p>3</p></table>
-    <pre>x
-  y</pre><img alt="a buoy"><!-- unseen -->"""
-    assert read(page.encode("koi8-r")) == [
-        "Порт\n\n## Tides & winds\n\nHigh watermark at six.\nLow at noon.\n\n- one\n- two\n\n"
-        "a | b | c\n1 |  | 3\n\nx\n  y\n\n[image: a buoy]"
-    ]
-
-
-def test_docx_keeps_its_order_headings_tables_and_header(reader, tmp_path):
-    document = docx.Document()
-    document.add_heading("Stock", 2)
-    for row, texts in zip(document.add_table(2, 2).rows, [("item", "count"), ("rope", "4")], strict=True):
-        row.cells[0].text, row.cells[1].text = texts
-    document.add_paragraph("Order more", style="List Bullet")
-    document.sections[0].header.paragraphs[0].text = "Harbour office"
-    document.save(tmp_path / "no suffix")
-    assert reader.read(tmp_path / "no suffix").parts == [
-        "## Stock\n\nitem | count\nrope | 4\n\n- Order more\n\nHarbour office"
-    ]
-
-
-def test_docx_reads_as_if_changes_were_accepted_with_boxes_and_footnotes(reader, tmp_path):
-    box = "<w:txbxContent><w:p><w:t>Boxed</w:t></w:p></w:txbxContent>"
-    body = (
-        "<w:sdt><w:p><w:t>Pay </w:t><w:del><w:t>ten</w:t></w:del><w:ins><w:t>nine</w:t></w:ins>"
-        '<w:footnoteReference w:id="2"/></w:p></w:sdt>'
-        f"<w:p><mc:Choice>{box}</mc:Choice><mc:Fallback>{box}</mc:Fallback></w:p>"
-    )
-    notes = '<w:footnote w:id="2"><w:p><w:t>In euros</w:t></w:p></w:footnote>'
-    path = write_docx_xml(tmp_path / "a.docx", body, footnotes=notes)
-    assert reader.read(path).parts == ["Pay nine [footnote 2]\n\nBoxed\n\n[footnote 2] In euros"]
-
-
-def test_a_docx_of_pictures_is_a_scan_and_other_pictures_are_noted(reader, tmp_path):
-    picture("SCAN").save(tmp_path / "scan.png")
-    document = docx.Document()
-    document.add_picture(str(tmp_path / "scan.png"))
-    document.save(tmp_path / "a.docx")
-    assert reader.read(tmp_path / "a.docx").parts == [
-        Image((tmp_path / "scan.png").read_bytes(), "image/png", 1)
-    ]
-    document.add_paragraph("Figure 1")
-    document.save(tmp_path / "a.docx")
-    assert reader.read(tmp_path / "a.docx").notes == ["pictures left out: 1"]
-
-
-def test_a_pdf_gives_text_for_typed_pages_and_pictures_for_scans(reader, tmp_path):
-    ocr = "Recognised words. " * 8
-    pages = ["One", "", "Two", picture("A", "red"), (picture("B"), "Stamp 7"), (picture("C"), ocr)]
-    typed, scan, stamped, recognised = reader.read(write_pdf(tmp_path / "a.pdf", *pages)).parts
-    assert typed == "One\n\nTwo"
-    assert (scan.page, stamped.page) == (4, 5)
-    assert Bitmaps.open(io.BytesIO(scan.data)).getpixel((50, 50)) == pytest.approx((255, 0, 0), abs=4)
-    assert recognised.split() == ocr.split()
-
-
-def test_what_was_typed_into_a_pdf_form_is_read(reader, tmp_path):
-    objects = [
-        b"<</Type/Catalog/Pages 2 0 R/AcroForm<</Fields[4 0 R]/DR<</Font<</F 5 0 R>>>>>>>>",
-        b"<</Type/Pages/Kids[3 0 R]/Count 1>>",
-        b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 200 200]/Annots[4 0 R]>>",
-        b"<</Subtype/Widget/FT/Tx/T(port)/V(Bergen)/DA(/F 12 Tf 0 g)/F 4/Rect[10 10 150 40]>>",
-        b"<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>",
-    ]
-    assert reader.read(write_pdf_objects(tmp_path / "a.pdf", objects)).parts == ["Bergen"]
-
-
-def test_a_pdf_that_opens_without_a_password_is_read(reader, tmp_path):
-    assert reader.read(write_pdf(tmp_path / "a.pdf", "Open", password="")).parts == ["Open"]
-
-
 @pytest.mark.parametrize("kind", ["png", "jpeg", "gif", "webp", "bmp", "tiff"])
 def test_an_image_is_known_by_content_and_passed_on_as_it_is(read, kind):
     picture("A").save(file := io.BytesIO(), kind)
     assert read(file.getvalue(), "wrong.txt") == [Image(file.getvalue(), f"image/{kind}")]
 
 
-def test_every_page_of_a_tiff_is_read(reader, tmp_path):
-    picture("A").convert("1").save(tmp_path / "fax.tif", save_all=True, append_images=[picture("B")] * 2)
-    assert [part.page for part in reader.read(tmp_path / "fax.tif").parts] == [1, 2, 3]
+def test_every_page_of_a_fax_is_read_in_its_true_shape(reader, tmp_path):
+    page = picture("A", size=(400, 300)).convert("1")
+    page.save(tmp_path / "fax.tif", save_all=True, append_images=[page] * 2, dpi=(200, 100))
+    images = reader.read(tmp_path / "fax.tif").parts[1::2]
+    assert [(image.page, Bitmaps.open(io.BytesIO(image.data)).size) for image in images] == [
+        (number, (200, 300)) for number in (1, 2, 3)
+    ]
+
+
+def test_nothing_that_a_file_links_to_is_fetched(reader):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/a"
+        link = f'<Relationship Id="a" Type="x/aFChunk" Target="{url}" TargetMode="External"/>'
+        page = f'<html><link rel="stylesheet" href="{url}"><img src="{url}">Text'
+        for data in (page.encode(), docx_of(f'<w:p>{run("Text")}</w:p><w:altChunk r:id="a"/>', links=link)):
+            found = reader.read(data)
+            assert found.text == "Text" and "left out" in found.notes[0]
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
 
 
 def test_a_bad_file_fails_with_its_cause_and_the_next_is_read(reader, tmp_path):
     whole_pdf, whole_docx = write_pdf(tmp_path / "w.pdf", "Hi"), write_docx(tmp_path / "w.docx", "Hi")
-    with zipfile.ZipFile(tmp_path / "book.xlsx", "w") as archive:
-        archive.writestr("xl/workbook.xml", "<a/>")
+    with zipfile.ZipFile(tmp_path / "files.zip", "w") as archive:
+        archive.writestr("a.txt", "a")
     write_pdf(tmp_path / "locked.pdf", "Secret", password="word")
     write_pdf(tmp_path / "blank.pdf", "")
     write_zip_bomb(tmp_path / "bomb.docx")
@@ -200,7 +134,7 @@ def test_a_bad_file_fails_with_its_cause_and_the_next_is_read(reader, tmp_path):
         "locked.docx": b"\xd0\xcf\x11\xe0" + "EncryptedPackage".encode("utf-16-le"),
         "program": bytes(range(256)),
         "logs.gz": b"\x1f\x8b\x08",
-        "mixed.txt": TEXT.encode() + b"\xe9",
+        "mixed.txt": TEXT.encode() * 30_000 + b"\xe9 ",
     }
     for name, data in written.items():
         (tmp_path / name).write_bytes(data)
@@ -216,7 +150,7 @@ def test_a_bad_file_fails_with_its_cause_and_the_next_is_read(reader, tmp_path):
             "dangling",
             "laughs.docx",
         ],
-        "unsupported_file": ["book.xlsx", "program", "logs.gz"],
+        "unsupported_file": ["files.zip", "program", "logs.gz"],
         "file_too_large": ["bomb.docx"],
     }
     for code, names in expected.items():

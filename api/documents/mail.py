@@ -1,0 +1,117 @@
+"""A mail: its headers, the body that a mail program would show, and then each attachment."""
+
+import email
+import email.policy
+import mimetypes
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from email.message import MIMEPart
+
+from haloq.api.documents.content import Label, Note, Piece, Place, Reading, worded
+from haloq.api.documents.notation import PICTURES
+from haloq.api.documents.text import read_text
+from haloq.api.documents.web.page import read_html
+
+HEADERS = ("From", "To", "Cc", "Bcc", "Date", "Subject")
+_SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
+_SEALED = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime")
+
+
+@dataclass(frozen=True)
+class Attachment:
+    name: str
+    pieces: Iterator[Piece]  # not read until it is iterated
+
+
+def read_eml(data: bytes, reading: Reading) -> Iterator[Piece]:
+    message = email.message_from_bytes(
+        data.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=email.policy.default
+    )
+    yield "\n".join(f"{name}: {_legible(value)}" for name in HEADERS for value in message.get_all(name, []))
+    attachments: list[Attachment] = []
+    yield from _body(message, attachments, reading)
+    yield from read_attachments(attachments)
+
+
+def read_attachments(attachments: Iterable[Attachment]) -> Iterator[Piece]:
+    """One that cannot be read is named, and the rest of the mail stands."""
+    for attachment in attachments:
+        name = " ".join(attachment.name.split())[:200]
+        yield from (Place(attachment=name), Label(f"Attachment: {name}"))
+        try:
+            for piece in attachment.pieces:
+                if isinstance(piece, Place):
+                    piece = replace(piece, attachment=" > ".join(filter(None, [name, piece.attachment])))
+                yield piece
+        except Exception as error:
+            yield Note(f"left out: {worded(error).message}")
+
+
+def _body(part: MIMEPart, attachments: list[Attachment], reading: Reading) -> Iterator[Piece]:
+    kind = part.get_content_type()
+    if kind in _SEALED:
+        yield Note("the body is encrypted or sealed, and is left out")
+    elif kind.startswith("multipart/") and part.is_multipart():
+        children = list(part.iter_parts())
+        if kind == "multipart/alternative":
+            children = _shown(children)
+        for child in children:
+            if (
+                kind == "multipart/related"
+                and child.get_content_maintype() == "image"
+                and child["Content-ID"]
+            ):
+                yield PICTURES
+            else:
+                yield from _body(child, attachments, reading)
+    elif kind in ("text/plain", "text/html") and not part.is_attachment() and not part.get_filename():
+        yield from _text(part, reading)
+    elif kind not in _SIGNATURES:
+        suffix = mimetypes.guess_extension(kind) or ""
+        name = _legible(part.get_filename() or f"attachment {len(attachments) + 1}{suffix}")
+        attachments.append(Attachment(name, _attached(part, name, reading)))
+    if any(re.search("Boundary|Base64", type(defect).__name__) for defect in part.defects):
+        yield Note("the mail is damaged or cut short, so some of it may be missing")
+
+
+def _shown(alternatives: list[MIMEPart]) -> list[MIMEPart]:
+    """The last body is the richest. An invitation stands among them, and says more than they do."""
+    bodies = [
+        part
+        for part in alternatives
+        if part.is_multipart() or part.get_content_subtype() in ("plain", "html")
+    ]
+    return bodies[-1:] + [part for part in alternatives if part not in bodies]
+
+
+def _text(part: MIMEPart, reading: Reading) -> Iterator[Piece]:
+    is_html, data = part.get_content_subtype() == "html", _bytes(part)
+    charset = part.get_content_charset("")
+    try:
+        # Mail programs that write these names mean Windows's code page.
+        text = data.decode("cp1252" if charset == "iso-8859-1" else charset)
+    except (LookupError, ValueError):
+        return read_text(data, is_html, reading.encoding)
+    return read_html(text) if is_html else iter([text])
+
+
+def _attached(part: MIMEPart, name: str, reading: Reading) -> Iterator[Piece]:
+    if part.is_multipart():  # a forwarded mail
+        for message in (
+            part.iter_parts() if part.get_content_maintype() == "multipart" else part.get_payload()
+        ):
+            yield from reading.inner(message.as_bytes(policy=email.policy.compat32), "mail.eml")  # type: ignore[union-attr]
+    else:
+        legacy = part.get_content_charset() if part.get_content_charset() != "us-ascii" else None
+        yield from replace(reading, encoding=legacy or reading.encoding).inner(_bytes(part), name)
+
+
+def _bytes(part: MIMEPart) -> bytes:
+    payload = part.get_payload(decode=True)
+    return payload if isinstance(payload, bytes) else b""
+
+
+def _legible(header: str) -> str:
+    """The parser keeps a byte that it cannot decode as half a surrogate pair."""
+    return header.encode(errors="replace").decode()

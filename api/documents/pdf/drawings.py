@@ -1,0 +1,117 @@
+"""What a page shows beside text: pictures, rules, and boxes that may be ticked."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice, pairwise
+from typing import Any
+
+import pypdfium2
+from pypdfium2 import raw
+
+from haloq.api.documents.pdf.geometry import Box
+
+_MOST_OBJECTS = 50_000
+_MOST_POINTS = 400  # of a path that may be a table's grid
+_THIN = 1.6
+_LEAST_BOX, _MOST_BOX = 5, 22
+_CELL = 8  # points in a cell of the indexes
+
+
+class Drawings:
+    def __init__(self, page: pypdfium2.PdfPage, quarters: int) -> None:
+        self.picture_area = 0.0
+        self.curves = 0  # points of paths other than rules and rectangles
+        self.is_blank = True
+        self._rules: dict[int, list[Box]] = defaultdict(list)  # horizontal ones, by height
+        self._walls: dict[int, list[Box]] = defaultdict(list)  # vertical ones, by place
+        self._squares: list[Box] = []
+        self._marks: list[Box] = []
+        turn = pypdfium2.PdfMatrix().rotate(90 * quarters)
+        objects = _objects(page.raw, raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject, turn)
+        for item, kind, matrix in islice(objects, _MOST_OBJECTS):
+            self.is_blank = False
+            if kind == raw.FPDF_PAGEOBJ_IMAGE:
+                self.picture_area += abs(matrix.a * matrix.d - matrix.b * matrix.c)
+            elif kind == raw.FPDF_PAGEOBJ_PATH:
+                self._add_path(item, matrix)
+
+    def add_rule(self, rule: Box) -> None:
+        self._rules[int(rule.bottom // _CELL)].append(rule)
+
+    def rules_between(self, bottom: float, top: float) -> list[Box]:
+        cells = range(int(bottom // _CELL), int(top // _CELL) + 1)[:8]
+        return [rule for cell in cells for rule in self._rules.get(cell, ()) if bottom < rule.bottom < top]
+
+    def has_wall(self, left: float, right: float, y: float) -> bool:
+        cells = range(int(left // _CELL), int(right // _CELL) + 1)[:8]
+        walls = (wall for cell in cells for wall in self._walls.get(cell, ()))
+        return any(left <= wall.left <= right and wall.bottom < y < wall.top for wall in walls)
+
+    def check_boxes(self) -> list[tuple[Box, bool]]:
+        """As a form has them once it is printed. Without a tick among them, squares may be anything."""
+        squares, marks = dict.fromkeys(self._squares[:500]), self._marks[:500]
+        boxes = [(box, any(_lies_in(mark, box) for mark in marks)) for box in squares]
+        return boxes if any(ticked for _, ticked in boxes) else []
+
+    def _add_path(self, path: Any, matrix: pypdfium2.PdfMatrix) -> None:
+        count = raw.FPDFPath_CountSegments(path)
+        if count > _MOST_POINTS:
+            self.curves += count
+            return
+        fill, stroke = ctypes.c_int(), ctypes.c_int()
+        raw.FPDFPath_GetDrawMode(path, fill, stroke)
+        for points in _outlines(path, count, matrix):
+            xs, ys = zip(*points, strict=True)
+            box = Box(min(xs), min(ys), max(xs), max(ys))
+            edges = [Box.between(*start, *end) for start, end in pairwise(points)]
+            is_small = max(box.width, box.height) <= _MOST_BOX
+            if min(box.width, box.height) < _THIN:
+                self._add_edge(box)
+            elif any(min(edge.width, edge.height) > 0.5 for edge in edges):
+                self.curves += len(points)
+                self._marks += [box] if is_small else []
+            elif stroke.value and is_small and box.width >= _LEAST_BOX and abs(box.width - box.height) < 1.5:
+                self._squares.append(box)
+            elif stroke.value:
+                for edge in edges:
+                    self._add_edge(edge)
+
+    def _add_edge(self, edge: Box) -> None:
+        if edge.width > edge.height:
+            middle = (edge.bottom + edge.top) / 2
+            self.add_rule(Box(edge.left, middle, edge.right, middle))
+        else:
+            self._walls[int(edge.left // _CELL)].append(edge)
+
+
+def _lies_in(mark: Box, box: Box) -> bool:
+    return box.holds_middle_of(mark) and box.width / 4 < mark.width < box.width * 1.6
+
+
+def _objects(
+    holder: Any, count: Any, get: Any, outer: pypdfium2.PdfMatrix
+) -> Iterator[tuple[Any, int, pypdfium2.PdfMatrix]]:
+    """With the matrix that takes each to the page."""
+    own = raw.FS_MATRIX()
+    for index in range(count(holder)):
+        item = get(holder, index)
+        kind = raw.FPDFPageObj_GetType(item)
+        if kind != raw.FPDF_PAGEOBJ_TEXT and raw.FPDFPageObj_GetMatrix(item, own):
+            matrix = pypdfium2.PdfMatrix.from_raw(own).multiply(outer)
+            if kind == raw.FPDF_PAGEOBJ_FORM:
+                yield from _objects(item, raw.FPDFFormObj_CountObjects, raw.FPDFFormObj_GetObject, matrix)
+            else:
+                yield item, kind, matrix
+
+
+def _outlines(path: Any, count: int, matrix: pypdfium2.PdfMatrix) -> list[list[tuple[float, float]]]:
+    outlines: list[list[tuple[float, float]]] = []
+    x, y = ctypes.c_float(), ctypes.c_float()
+    for index in range(count):
+        segment = raw.FPDFPath_GetPathSegment(path, index)
+        raw.FPDFPathSegment_GetPoint(segment, x, y)
+        if not outlines or raw.FPDFPathSegment_GetType(segment) == raw.FPDF_SEGMENT_MOVETO:
+            outlines.append([])
+        outlines[-1].append(matrix.on_point(x.value, y.value))
+    return outlines

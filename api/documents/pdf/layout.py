@@ -1,0 +1,208 @@
+"""Puts phrases in reading order.
+
+What stands on one line is read together, whenever it was drawn: that keeps a value by its label. Only columns
+of running text are kept apart, and a page that has them is read in the order in which it was drawn.
+"""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from haloq.api.documents.notation import TICKED, UNTICKED, table
+from haloq.api.documents.pdf.geometry import Box
+from haloq.api.documents.pdf.glyphs import is_right_to_left
+from haloq.api.documents.pdf.phrases import CELL_GAP, Phrase
+
+_LEAST_PROSE_LINES = 3
+_LEAST_PROSE_WORDS = 5
+_MOST_COLUMNS = 60
+_BAND = 8  # points in a band of the index of lines
+_LEADS_IN = re.compile(r"(?:\(?(?:\d{1,3}(?:\.\d{1,3})+\.?|\w{1,4}[.)])|\W{1,3}|\[[x ]\])")
+
+
+@dataclass
+class _Block:
+    """Lines that were drawn one below the other."""
+
+    box: Box
+    prose_lines: int = 0
+    lines: int = 0
+
+    @property
+    def is_prose(self) -> bool:
+        return self.prose_lines >= max(_LEAST_PROSE_LINES, self.lines / 4)
+
+
+@dataclass
+class _Line:
+    phrases: list[Phrase]
+    block: _Block
+    baseline: float
+    size: float
+    box: Box = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.box = self.phrases[0].box
+
+    def is_level_with(self, baseline: float, size: float) -> bool:
+        return abs(baseline - self.baseline) < 0.55 * min(self.size, size)
+
+
+def page_text(drawn: Iterable[Phrase], added: Iterable[Phrase]) -> str:
+    """`added` are the values of fields and the like, which have no place in the order of drawing."""
+    lines = _drawn_lines(drawn)
+    lines += [_Line([phrase], _Block(phrase.box), phrase.baseline, phrase.size) for phrase in added]
+    rows, has_columns = _rows(lines)
+    if not has_columns:
+        rows.sort(key=lambda row: -row.baseline)
+    return "".join(_written(rows)).strip()
+
+
+def _drawn_lines(phrases: Iterable[Phrase]) -> list[_Line]:
+    lines: list[_Line] = []
+    for phrase in phrases:
+        if lines and lines[-1].is_level_with(phrase.baseline, phrase.size):
+            lines[-1].phrases.append(phrase)
+            lines[-1].box = lines[-1].box.union(phrase.box)
+        else:
+            lines.append(_Line([phrase], _Block(phrase.box), phrase.baseline, phrase.size))
+    for above, line in zip([None, *lines], lines, strict=False):
+        line.block.box = line.box
+        if above and _continues(above, line):
+            line.block = above.block
+            line.block.box = line.block.box.union(line.box)
+        text = line.phrases[-1].text
+        # Chinese and Japanese have no spaces.
+        is_long = text.count(" ") >= _LEAST_PROSE_WORDS - 1 or (len(text) > 12 and text[0] >= "\u2e80")
+        line.block.lines += 1
+        line.block.prose_lines += is_long and not _is_label(text)
+    return lines
+
+
+def _continues(above: _Line, line: _Line) -> bool:
+    """A column does not continue the wide title above it."""
+    close = 0 < above.baseline - line.baseline < 3 * max(above.size, line.size)
+    return close and above.block.box.gap(line.box) < 0
+
+
+def _is_label(text: str) -> bool:
+    return text.endswith((":", "?", "__", "..."))
+
+
+def _rows(lines: list[_Line]) -> tuple[list[_Line], bool]:
+    rows: list[_Line] = []
+    bands: dict[int, list[_Line]] = defaultdict(list)
+    has_columns = False
+    for line in lines:
+        band = int(line.baseline // _BAND)
+        near = [row for at in (band - 1, band, band + 1) for row in bands[at][-_MOST_COLUMNS:]]
+        hosts = [
+            row for row in near if row.is_level_with(line.baseline, line.size) and not _are_columns(row, line)
+        ]
+        has_columns |= any(_are_columns(row, line) and row.box.gap(line.box) > 0 for row in near)
+        if hosts:
+            host = min(hosts, key=lambda row: row.box.gap(line.box))
+            host.phrases += line.phrases
+            host.box = host.box.union(line.box)
+        else:
+            rows.append(line)
+            bands[band].append(line)
+    return rows, has_columns
+
+
+def _are_columns(first: _Line, second: _Line) -> bool:
+    if first.block.is_prose and second.block.is_prose:
+        return first.box.gap(second.box) > 0
+    prose, other = (first, second) if first.block.is_prose else (second, first)
+    beside = prose.block.box.gap(other.box) > 0 and not _is_label(first.phrases[-1].text)
+    # A short block whose every line is level with one of the prose is its numbers or its amounts.
+    return prose.block.is_prose and beside and prose.block.prose_lines > 2 * _LEAST_PROSE_LINES
+
+
+def _cells(row: _Line) -> list[Phrase]:
+    backwards = 2 * sum(is_right_to_left(phrase.text) for phrase in row.phrases) >= len(row.phrases)
+    cells: list[list[Phrase]] = []
+    boxes: list[Box] = []
+    for phrase in sorted(row.phrases, key=lambda phrase: -phrase.box.right if backwards else phrase.box.left):
+        last = cells[-1][-1] if cells else None
+        belongs = last and (
+            boxes[-1].gap(phrase.box) < CELL_GAP * phrase.size or last.text in (TICKED, UNTICKED)
+        )
+        if belongs and not phrase.after_rule:
+            cells[-1].append(phrase)
+            boxes[-1] = boxes[-1].union(phrase.box)
+        else:
+            cells.append([phrase])
+            boxes.append(phrase.box)
+    texts = [" ".join(phrase.text for phrase in cell) for cell in cells]
+    if len(cells) == 2 and (_is_label(texts[0]) or _LEADS_IN.fullmatch(texts[0])):
+        return [replace(cells[0][0], text=" ".join(texts), box=row.box)]
+    mirrored = [
+        Box(-box.right, box.bottom, -box.left, box.top) if backwards and len(cells) > 1 else box
+        for box in boxes
+    ]
+    return [
+        replace(cell[0], text=text, box=box) for cell, text, box in zip(cells, texts, mirrored, strict=True)
+    ]
+
+
+def _written(rows: list[_Line]) -> Iterator[str]:
+    grid: list[list[Phrase]] = []
+    for above, row in zip([None, *rows], rows, strict=False):
+        cells = _cells(row)
+        drop = (above.baseline - row.baseline) / max(above.size, row.size) if above else 0
+        # A lone cell, such as a wrapped line, stays in its table unless it runs into the second column.
+        within = len(cells) > 1 or (bool(grid) and _fits(cells[0], grid[0]) and drop < 2.2)
+        if grid and not (within and 0 < drop < 3.5):
+            yield "\n" + _table(grid)
+            grid = []
+        if not grid and not 0 <= drop < 1.9:
+            yield "\n"
+        if len(cells) > 1 or grid:
+            grid.append(cells)
+        else:
+            yield "\n" + cells[0].text
+    yield "\n" + _table(grid)
+
+
+def _fits(cell: Phrase, header: Sequence[Phrase]) -> bool:
+    return sum(cell.box.gap(other.box) < 0 for other in header) < 2 and header[0].box.left >= 0
+
+
+def _table(grid: list[list[Phrase]]) -> str:
+    tail = []
+    while grid and len(grid[-1]) == 1 and grid[-1][0].box.left < grid[0][0].box.right:
+        tail.append(grid.pop()[0].text)
+    columns = _columns(grid)
+    if len(grid) < 2 or len(columns) > _MOST_COLUMNS:
+        return "\n".join([*(" | ".join(cell.text for cell in row) for row in grid), *reversed(tail)])
+    starts = [column.left for column in columns]
+    rows = [[""] * len(columns) for _ in grid]
+    for cells, texts in zip(grid, rows, strict=True):
+        for cell in cells:
+            at = next((at for at, column in enumerate(columns) if column.gap(cell.box) < 0), None)
+            at = max(0, bisect_right(starts, cell.box.left) - 1) if at is None else at
+            texts[at] = f"{texts[at]} {cell.text}".strip()
+    for at in reversed(range(1, len(columns))):
+        # Amounts are set to the right of their column, and its heading often to the left.
+        if rows[0][at - 1] and not rows[0][at] and not any(texts[at - 1] for texts in rows[1:]):
+            for texts in rows:
+                texts[at - 1] += texts.pop(at)
+    return "\n".join([table(rows), *reversed(tail)])
+
+
+def _columns(grid: list[list[Phrase]]) -> list[Box]:
+    """The fullest rows set them. A cell that spans several changes none."""
+    columns: list[Box] = []
+    for row in sorted(grid, key=len, reverse=True):
+        for cell in row:
+            touched = [at for at, column in enumerate(columns) if column.gap(cell.box) < 0]
+            if not touched:
+                columns.append(cell.box)
+            elif len(touched) == 1:
+                columns[touched[0]] = columns[touched[0]].union(cell.box)
+            if len(columns) > _MOST_COLUMNS:
+                return columns
+    return sorted(columns)

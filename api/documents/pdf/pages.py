@@ -1,0 +1,143 @@
+"""A PDF page by page: its text, and its picture where the text may miss what it says."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import pypdfium2
+from pypdfium2 import raw
+
+from haloq.api.documents.content import (
+    PAGE_PIXELS,
+    Image,
+    Label,
+    Note,
+    PdfPages,
+    Piece,
+    Place,
+    Reading,
+    encrypted,
+    unreadable,
+)
+from haloq.api.documents.notation import HIDDEN_TEXT, PICTURES, UNKNOWN, spell, tick
+from haloq.api.documents.pdf.annotations import read_annotations, xfa_values
+from haloq.api.documents.pdf.drawings import Drawings
+from haloq.api.documents.pdf.geometry import Box
+from haloq.api.documents.pdf.glyphs import Glyph, Glyphs, read_glyphs
+from haloq.api.documents.pdf.layout import page_text
+from haloq.api.documents.pdf.phrases import Phrase, read_phrases
+
+# A scan may carry stamps as text: the share of the page that is picture, and the most characters beside it.
+_THIN_LAYERS = ((0.25, 100), (0.6, 600))
+_LEAST_PICTURE = 0.001  # of the page
+_FIGURE_POINTS = 200
+_WORD = re.compile(r"\W{0,2}(?:[^\W\d_]{2,}(?:\W[^\W\d_]+)*|[aAI]|\d[\d.,:/-]*[a-z]{0,3})\W{0,2}")
+
+
+def read_pdf(data: bytes, reading: Reading) -> Iterator[Piece]:
+    try:
+        document = pypdfium2.PdfDocument(data)
+    except pypdfium2.PdfiumError as error:
+        if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
+            raise encrypted("PDF") from None
+        raise unreadable("the PDF is damaged or incomplete") from None
+    with closing(document):
+        if document.count_attachments():
+            yield Note("files that are attached to the PDF are left out")
+        if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
+            yield Note("a dynamic XFA form: its values are read under their field names, without its wording")
+            yield "\n".join(xfa_values(document))
+        document.init_forms()
+        for number in range(1, len(document) + 1):
+            yield Place("page", number)
+            if len(document) > 1:
+                yield Label(f"Page {number}")
+            with closing(document[number - 1]) as page:
+                yield from _read_page(page, number, reading.pdf)
+
+
+def _read_page(page: pypdfium2.PdfPage, number: int, wanted: PdfPages) -> Iterator[Piece]:
+    if wanted is PdfPages.IMAGES:
+        yield from _rendered(page, number)
+        return
+    glyphs = read_glyphs(page)
+    drawings = Drawings(page, glyphs.quarters)
+    paper = Box(*page.get_bbox()).turned(glyphs.quarters)
+    pictured = drawings.picture_area / (paper.width * paper.height)
+    # Over a picture, invisible text is what OCR has made of it.
+    seen = [
+        glyph
+        for glyph in glyphs.upright
+        if paper.holds_middle_of(glyph.box) and (pictured or not glyph.pen.invisible)
+    ]
+    if len(seen) < len(glyphs.upright):
+        yield HIDDEN_TEXT
+    text, left_out = _text(page, glyphs, seen, drawings)
+    *unknown, text = spell(text)
+    assert isinstance(text, str)
+    is_ocr = 2 * sum(glyph.pen.invisible for glyph in seen) > len(seen)
+    doubt = _doubt(text, is_ocr, pictured, drawings)
+    if text.count(UNKNOWN) <= len(text) / 4:
+        yield from (*unknown, text)
+    if doubt or wanted is PdfPages.BOTH or (left_out and not text):
+        images = list(_rendered(page, number))
+        yield from images
+        yield from [doubt] if doubt and images else []
+        return
+    yield from left_out
+    if is_ocr:
+        yield Note("a scan, read by the OCR text that it carries, which may have errors")
+    elif pictured > _LEAST_PICTURE:
+        yield PICTURES
+    elif drawings.curves > _FIGURE_POINTS:
+        yield Note("drawings are left out")
+
+
+def _text(
+    page: pypdfium2.PdfPage, glyphs: Glyphs, seen: Sequence[Glyph], drawings: Drawings
+) -> tuple[str, list[Note]]:
+    added = [Phrase.in_box(tick(ticked), box) for box, ticked in drawings.check_boxes()]
+    notes = []
+    for item in read_annotations(page, glyphs.quarters):
+        if isinstance(item, Phrase):
+            added.append(item)
+        elif isinstance(item, Note):
+            notes.append(item)
+        else:
+            drawings.add_rule(item)
+    slanted = "".join(
+        " "
+        * (
+            glyph.spaced
+            or not before
+            or before.box.gap(glyph.box) > glyph.size
+            or abs(before.box.top - glyph.box.top) > 2 * glyph.pen.size
+        )
+        + glyph.text
+        for before, glyph in zip([None, *glyphs.slanted], glyphs.slanted, strict=False)
+    )
+    text = f"{page_text(read_phrases(seen, drawings), added)}\n\n{slanted.strip()}".strip()
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), notes
+
+
+def _doubt(text: str, is_ocr: bool, pictured: float, drawings: Drawings) -> Note | None:
+    """Why the page must also go as an image."""
+    if not text:
+        return None if drawings.is_blank else Note("a scan or a picture, without text")
+    if text.count(UNKNOWN) > len(text) / 4:
+        return Note("the text cannot be decoded, so only the page's image can be read")
+    words = text.replace("|", " ").split()
+    if is_ocr and sum(bool(_WORD.fullmatch(word[:40])) for word in words) < 0.7 * len(words):
+        return Note("a scan under a garbled layer of OCR text")
+    outlined = drawings.curves > 10 * _FIGURE_POINTS and len(text) <= _THIN_LAYERS[-1][1]
+    if outlined or any(pictured >= share and len(text) <= most for share, most in _THIN_LAYERS):
+        return Note("a scan or a picture, under a thin layer of text")
+    return None
+
+
+def _rendered(page: pypdfium2.PdfPage, number: int) -> Iterator[Image]:
+    """Nothing, if the page is blank."""
+    bitmap = page.render(scale=PAGE_PIXELS / max(page.get_size())).to_pil().convert("RGB")
+    darkest, lightest = bitmap.convert("L").getextrema()
+    if darkest != lightest:
+        yield Image.of_page(bitmap, number)

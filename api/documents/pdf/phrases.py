@@ -1,0 +1,120 @@
+"""Joins glyphs into phrases, which end at a wide gap, a table's rule or a blank to be filled in."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from haloq.api.documents.notation import Mark, marked
+from haloq.api.documents.pdf.drawings import Drawings
+from haloq.api.documents.pdf.geometry import Box
+from haloq.api.documents.pdf.glyphs import Glyph, is_right_to_left
+
+# Distances are in units of the font's size.
+CELL_GAP = 1.0
+_WORD_GAP = 0.2
+_LONGEST_EXPONENT = 16
+
+
+@dataclass(frozen=True)
+class Phrase:
+    text: str
+    box: Box
+    baseline: float
+    size: float
+    after_rule: bool = False
+
+    @classmethod
+    def in_box(cls, text: str, box: Box) -> "Phrase":
+        """For what has no glyphs, such as a form's value."""
+        size = min(max(box.height, 1), 12)
+        return cls(text, box, box.top - min(box.height, 24) / 2 - size / 3, size)
+
+
+def read_phrases(glyphs: Sequence[Glyph], drawings: Drawings) -> Iterator[Phrase]:
+    run: list[Glyph] = []
+    after_rule = mixed = False
+    for glyph in glyphs:
+        mixed |= is_right_to_left(glyph.text)
+        if run and ((ruled := _is_ruled_off(run[-1], glyph, drawings)) or _ends_phrase(run, glyph, mixed)):
+            yield _phrase(run, drawings, after_rule)
+            run, after_rule, mixed = [], ruled, is_right_to_left(glyph.text)
+        run.append(glyph)
+    if run:
+        yield _phrase(run, drawings, after_rule)
+
+
+def _is_ruled_off(last: Glyph, glyph: Glyph, drawings: Drawings) -> bool:
+    gap = glyph.box.left - last.box.right
+    return _WORD_GAP < gap / glyph.size < 3 and drawings.has_wall(
+        last.box.right, glyph.box.left, glyph.baseline
+    )
+
+
+def _ends_phrase(run: list[Glyph], glyph: Glyph, mixed: bool) -> bool:
+    last = run[-1]
+    size = max(last.size, glyph.size)
+    if abs(glyph.baseline - last.baseline) > 0.7 * size:
+        return True
+    if mixed:  # the writing jumps where its direction changes
+        return (
+            is_right_to_left(last.text)
+            and is_right_to_left(glyph.text)
+            and last.box.gap(glyph.box) > 2 * size
+        )
+    ends_blank = glyph.text != last.text and [each.text for each in run[-3:]] in (["_"] * 3, ["."] * 3)
+    return (ends_blank and glyph.spaced) or not -2 * size < glyph.box.left - last.box.right < CELL_GAP * size
+
+
+def _phrase(run: list[Glyph], drawings: Drawings, after_rule: bool) -> Phrase:
+    main = max(run, key=lambda glyph: (glyph.text.isalnum(), round(glyph.size)))
+    lefts, bottoms, rights, tops = zip(*(glyph.box for glyph in run), strict=True)
+    box = Box(min(lefts), min(bottoms), max(rights), max(tops))
+    # A longer line that crosses the text belongs to the paper.
+    strokes = [
+        rule
+        for rule in drawings.rules_between(main.baseline + 0.15 * main.size, main.baseline + 0.5 * main.size)
+        if box.left - main.size < rule.left and rule.right < box.right + main.size
+    ]
+    texts = []
+    for index, (glyph, position) in enumerate(zip(run, _positions(run), strict=True)):
+        middle = (glyph.box.left + glyph.box.right) / 2
+        struck = Mark.STRUCK if any(rule.left < middle < rule.right for rule in strokes) else None
+        # PDFium has translated the Symbol font, unless it gives a private code.
+        font = glyph.pen.font if glyph.pen.font is not Mark.SYMBOL or glyph.text >= "\ue000" else None
+        texts += [
+            " " * (index > 0 and _is_spaced(run[index - 1], glyph)),
+            marked(glyph.text, font, position, struck),
+        ]
+    text = re.sub(" ".join(reversed(Mark.STRUCK.value)), " ", "".join(texts))
+    return Phrase(text, box, main.baseline, main.size, after_rule)
+
+
+def _is_spaced(last: Glyph, glyph: Glyph) -> bool:
+    # At a step in height PDFium begins a line, and sets no space.
+    stepped = abs(glyph.baseline - last.baseline) > 0.1
+    return glyph.spaced or (stepped and last.box.gap(glyph.box) > _WORD_GAP * max(last.size, glyph.size))
+
+
+def _positions(run: list[Glyph]) -> Iterator[Mark | None]:
+    """An exponent is a short stretch that touches a neighbour, and stands higher."""
+    stretches = [list(group) for _, group in groupby(run, lambda glyph: round(glyph.baseline * 2))]
+    base: Glyph | None = None
+    for index, stretch in enumerate(stretches):
+        first, position = stretch[0], None
+        if base is None and index + 1 < len(stretches) and stretches[index + 1][0].size > 1.15 * first.size:
+            neighbour, touches = stretches[index + 1][0], not _is_spaced(stretch[-1], stretches[index + 1][0])
+        else:
+            neighbour, touches = base or first, index > 0 and not _is_spaced(stretches[index - 1][-1], first)
+        rise, smaller = (
+            (first.baseline - neighbour.baseline) / neighbour.size,
+            first.size < 0.9 * neighbour.size,
+        )
+        if (
+            (touches or smaller)
+            and len(stretch) <= (_LONGEST_EXPONENT if touches else 3)
+            and not first.pen.invisible
+        ):
+            position = Mark.RAISED if rise > 0.2 else Mark.LOWERED if rise < -0.08 and smaller else None
+        base = base if position else stretch[-1]
+        yield from [position] * len(stretch)

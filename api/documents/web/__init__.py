@@ -1,0 +1,1 @@
+"""Web pages and books, which selectolax parses as a browser does."""

@@ -1,0 +1,55 @@
+"""The few properties of CSS that change what a page says."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
+
+# What a browser does of itself.
+_DEFAULTS = {
+    "sup": "vertical-align: super",
+    "sub": "vertical-align: sub",
+    "s, strike, del": "text-decoration: line-through",
+    "[hidden], dialog:not([open])": "display: none",
+}
+_PROPERTY = re.compile(
+    r"(?<![\w-])(display|visibility|vertical-align|text-decoration|font-family|list-style)(?:-line|-type)?\s*:([^;]*)",
+    re.IGNORECASE,
+)
+
+Style = dict[str, str]
+
+
+def styles_of(page: LexborHTMLParser, linked: str) -> dict[int, Style]:
+    """By element. It is the cascade in short: importance, then specificity, then order."""
+    stylesheet = "\n".join([linked, *(node.text() for node in page.css("style"))])
+    found: list[tuple[tuple[int, ...], list[LexborNode], str]] = [
+        ((), page.css(selector), text) for selector, text in _DEFAULTS.items()
+    ]
+    for selectors, declarations in _rules(stylesheet):
+        for selector in selectors.split(",") if _PROPERTY.search(declarations) else ():
+            with suppress(SelectolaxError):
+                weight = (0, selector.count("#"), sum(map(selector.count, ".:[")))
+                found.append((weight, page.css(selector), declarations))
+    found += [((0,), [node], f"font-family: {node.attrs['face']}") for node in page.css("font[face]")]
+    found += [((1,), [node], node.attrs.get("style") or "") for node in page.css("[style]")]
+    styles: dict[int, Style] = {}
+    for _, nodes, declarations in sorted(found, key=lambda rule: rule[0]):
+        for name, value in _PROPERTY.findall(declarations.lower()):
+            for style in (styles.setdefault(node.mem_id, {}) for node in nodes):
+                if "!" in value or "!" not in style.get(name, ""):
+                    style[name] = value.strip()
+    return styles
+
+
+def _rules(stylesheet: str) -> Iterator[tuple[str, str]]:
+    """Without those under a condition, such as a narrow screen."""
+    depth, selectors = 0, ""
+    pieces = re.split("([{}])", re.sub(r"(?s)/\*.*?(?:\*/|$)|<!--|-->", "", stylesheet))
+    for text, brace in zip(pieces[::2], pieces[1::2], strict=False):
+        if depth == 0:
+            selectors = text.rpartition(";")[2].strip()
+        elif depth == 1 and brace == "}" and not selectors.startswith("@"):
+            yield selectors, text
+        depth = max(0, depth + (1 if brace == "{" else -1))

@@ -1,0 +1,64 @@
+import pytest
+
+from haloq.api.documents.content import Image
+from support.documents import picture, write_pdf
+from support.office import docx_of, mail_of, msg_of, run
+from support.vision import file_bytes
+
+HEADERS = "From: Büro <office@example.org>\nTo: yard@example.org\nSubject: Kündigung\n\n"
+
+
+@pytest.mark.parametrize("name", ["a.eml", "no suffix"])
+def test_headers_and_the_shown_body_are_decoded(reader, name):
+    assert reader.read(mail_of("Grüße").as_bytes(), name).text == HEADERS + "Grüße"
+    assert reader.read(mail_of("8065", "<s>80</s>65 €").as_bytes(), name).text == HEADERS + "~~80~~ 65 €"
+
+
+@pytest.mark.parametrize("kind", ["eml", "msg"])
+def test_attachments_are_read_or_named(reader, tmp_path, kind):
+    attachments = {
+        "bill_pdf": write_pdf(tmp_path / "a.pdf", "One", "Two").read_bytes(),
+        "broken_pdf": b"%PDF-1.7",
+        "terms_docx": docx_of(f"<w:p>{run('Terms')}{run('x', '<w:vanish/>')}</w:p>"),
+        "photo_png": file_bytes(picture()),
+    }
+    found = reader.read(
+        mail_of("See", **attachments).as_bytes() if kind == "eml" else msg_of("See", **attachments)
+    )
+    assert found.parts[0].endswith(
+        "Subject: Kündigung\n\nSee\n\n[Attachment: bill.pdf]\n\n[Page 1]\n\nOne\n\n[Page 2]\n\nTwo\n\n"
+        "[Attachment: broken.pdf]\n\n[Attachment: terms.docx]\n\nTerms\n\n[Attachment: photo.png]"
+    )
+    assert found.parts[1:] == [Image(attachments["photo_png"], "image/png")]
+    assert found.notes == [
+        "broken.pdf: left out: the PDF is damaged or incomplete",
+        "terms.docx: hidden text is left out",
+    ]
+    assert str(found.place_at(found.text.index("Two"))) == "bill.pdf, page 2"
+
+
+def test_an_outlook_mail_has_its_people_date_and_rich_body(reader):
+    assert reader.read(msg_of(html="<p>10<sup>6</sup> Grüße</p>")).text == (
+        ""
+        "From: Büro <office@example.org>\n"
+        "To: Yard <yard@example.org>\nDate: Mon, 02 Mar 2026 09:00:00 +0000\n"
+        "Subject: Kündigung\n\n10^6 Grüße"
+    )
+
+
+def test_forwarded_mails_are_read_to_a_limit(reader):
+    mail = mail_of("Level 7")
+    for level in reversed(range(7)):
+        inner, mail = mail, mail_of(f"Level {level}")
+        mail.add_attachment(inner)
+    found = reader.read(mail.as_bytes())
+    assert "Level 5" in found.text and "Level 6" not in found.text
+    assert found.notes[0].endswith("left out: files lie within files more than 5 deep")
+
+
+def test_a_mail_that_is_cut_short_and_a_picture_in_the_body_are_noted(reader):
+    assert "cut short" in reader.read(mail_of("See", a_txt=b"words " * 50).as_bytes()[:-99]).notes[0]
+    mail = mail_of("Logo", '<p>Logo<img src="cid:logo">')
+    mail.get_payload()[1].add_related(file_bytes(picture()), "image", "png", cid="<logo>")
+    found = reader.read(mail.as_bytes())
+    assert (found.parts, found.notes) == ([HEADERS + "Logo"], ["pictures are left out"])

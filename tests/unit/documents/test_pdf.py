@@ -1,0 +1,151 @@
+import io
+from contextlib import closing
+
+import pytest
+from fpdf import FPDF
+from PIL import Image as Bitmaps
+
+from haloq.api.documents.content import Image, PdfPages
+from haloq.api.documents.reader import DocumentReader
+from support.documents import picture, write_pdf
+from support.office import pdf_of, stream, typed
+
+PROSE = "words that fill a line of the column"
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        (b"BT /F 10 Tf 50 700 Td (10) Tj /F 7 Tf 4 Ts (-6) Tj /F 10 Tf 0 Ts ( g) Tj ET", "10^(-6) g"),
+        (b"BT /F 10 Tf 50 700 Td (10) Tj 4 Ts (6) Tj 0 Ts ( CO) Tj /F 7 Tf -2 Ts (2) Tj ET", "10^6 CO_2"),
+        (typed((50, 700, "6030 days")) + b"50 703 m 61 703 l S 50 698 m 90 698 l S", "~~60~~ 30 days"),
+        (typed((50, 700, "part AB-"), (50, 688, "4471")), "part AB-\n4471"),
+        (typed((50, 700, "No:"), (50, 686, "Order:"), (150, 685, "2"), (150, 702, "1")), "No: 1\nOrder: 2"),
+        (
+            typed((50, 700, "Name: ______ Age: ______"), (85, 701, "Ann"), (145, 701, "31")),
+            "Name: ______ Ann Age: ______ 31",
+        ),
+        (
+            typed((50, 700, "Text"), (150, 700, "Debit"), (250, 700, "Credit"))
+            + typed((50, 686, "a"), (220, 686, "1.00"), (50, 672, "b"), (320, 672, "2.00")),
+            "| Text | Debit | Credit |\n| a | 1.00 |  |\n| b |  | 2.00 |",
+        ),
+        (typed((50, 700, "12"), (66, 700, "34")) + b"64 690 m 64 720 l S", "12 | 34"),
+        (
+            typed((66, 700, "Yes"), (66, 684, "No"))
+            + b"50 699 9 9 re 50 683 9 9 re S 51 687 m 54 684 l 58 691 l S",
+            "[ ] Yes\n[x] No",
+        ),
+        (typed((50, 700, "Due 5")) + b"BT /F 30 Tf .7 .7 -.7 .7 40 660 Tm (DRAFT) Tj ET", "Due 5\n\nDRAFT"),
+        (typed((50, 700, "Seen"), (50, 900, "Outside")) + b"3 Tr " + typed((50, 680, "Unseen")), "Seen"),
+    ],
+    ids=range(11),
+)
+def test_a_page_keeps_the_meaning_of_its_looks(reader, content, text):
+    assert reader.read(pdf_of(content)).text == text
+
+
+def test_columns_of_prose_are_read_one_after_the_other(reader):
+    lines = [
+        (x, 700 - 12 * row, f"{name}{row} {PROSE}") for x, name in ((50, "a"), (300, "b")) for row in range(4)
+    ]
+    assert reader.read(pdf_of(typed(*lines))).text.split()[::9] == [
+        f"{n}{row}" for n in "ab" for row in range(4)
+    ]
+
+
+@pytest.mark.parametrize("shown", [0, 90, 180, 270])
+@pytest.mark.parametrize(
+    "drawn", [b"1 0 0 1 0 0", b"0 1 -1 0 600 0", b"-1 0 0 -1 600 800", b"0 -1 1 0 0 800"]
+)
+def test_a_turned_page_is_read_upright(reader, shown, drawn):
+    content = drawn + b" cm " + typed((50, 500, "First,"), (78, 500, "same"), (50, 488, "Second"))
+    assert reader.read(pdf_of(content, b"/Rotate %d" % shown)).text == "First, same\nSecond"
+
+
+def mapped(content, *pairs):
+    entries = " ".join(f"<{ord(code):02x}> <{text.encode('utf-16-be').hex()}>" for code, text in pairs)
+    table = f"1 begincodespacerange <00> <ff> endcodespacerange {len(pairs)} beginbfchar {entries} endbfchar"
+    return pdf_of(
+        typed((50, 700, content)), more=[stream(table.encode())], font=b"/BaseFont/Helvetica/ToUnicode 6 0 R"
+    )
+
+
+def test_ligatures_keep_their_order_and_one_without_a_meaning_is_marked(reader):
+    assert reader.read(mapped("abc", ("a", "م"), ("b", "لا"), ("c", "س"))).text == "سلام"
+    found = reader.read(mapped("The Xne is due", ("X", "\x01")))
+    assert found.text == "The \ufffdne is due" and "could not be read" in found.notes[0]
+    assert [type(part) for part in reader.read(mapped("XXXX", ("X", "\x01"))).parts] == [Image]
+
+
+def test_fields_ticks_and_typed_remarks_stand_where_they_are_shown(reader):
+    annotations = [
+        b"/Widget/FT/Tx/T(a)/V(Bergen)/Rect[100 695 200 713]",
+        b"/Widget/FT/Ch/Ff 131072/T(b)/V(2)/Opt[[(1)(Tar)][(2)(Rope)]]/Rect[100 675 200 693]",
+        b"/Widget/FT/Btn/T(c)/V/Ja/AS/Ja/Rect[35 658 46 669]",
+        b"/Widget/FT/Btn/T(d)/V/Off/AS/Off/Rect[35 643 46 654]",
+        b"/Widget/FT/Tx/T(e)/V(Secret)/F 2/Rect[300 695 400 713]",
+        b"/FreeText/Contents(480 euros)/Rect[50 626 200 640]",
+        b"/StrikeOut/Rect[50 612 61 624]/QuadPoints[50 624 61 624 50 612 61 612]",
+        b"/Text/Contents(Hm)/Rect[0 0 9 9]",
+    ]
+    content = typed(
+        (50, 700, "Port:"), (50, 680, "Load:"), (50, 660, "Yes"), (50, 645, "No"), (50, 615, "6030")
+    )
+    links = b"".join(b"%d 0 R " % (6 + at) for at in range(len(annotations)))
+    more = [b"<</Subtype%b>>" % each for each in annotations]
+    found = reader.read(
+        pdf_of(content, b"/Annots[%b]" % links, b"/AcroForm<</Fields[%b]>>" % links[:30], more)
+    )
+    assert (
+        found.text.replace("\n\n", "\n") == "Port: Bergen\nLoad: Rope\n[x] Yes\n[ ] No\n480 euros\n~~60~~ 30"
+    )
+    assert found.notes == ["page 1: comments are left out"]
+
+
+def test_a_dynamic_form_gives_its_values(reader):
+    packet = stream(b'<x:datasets xmlns:x="x"><x:data><f><port>Bergen</port></f></x:data></x:datasets>')
+    catalog = b"/NeedsRendering true/AcroForm<</Fields[]/XFA[(datasets) 6 0 R]>>"
+    found = reader.read(pdf_of(typed((50, 700, "Please wait")), catalog=catalog, more=[packet]))
+    assert found.text.startswith("port: Bergen") and "XFA" in found.notes[0]
+
+
+def test_scans_go_as_images_and_are_named(reader, tmp_path):
+    pages = ["One", "", picture("A", "red"), picture("B"), (picture("C"), "Filed on the third. " * 9), "Six"]
+    found = reader.read(write_pdf(tmp_path / "a.pdf", *pages))
+    assert found.parts[0] == "[Page 1]\n\nOne\n\n[Page 2]\n\n[Page 3]"
+    assert found.dispensable_images == ["page 3", "page 4", "page 5"] and "Filed on the third" in found.text
+    assert Bitmaps.open(io.BytesIO(found.parts[1].data)).getpixel((50, 50)) == pytest.approx(
+        (255, 0, 0), abs=4
+    )
+    assert [note.partition(":")[0] for note in found.notes] == ["pages 3-4", "page 5"]
+    assert [found.place_at(found.text.index(word)).number for word in ("One", "Filed", "Six")] == [1, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("words", "images", "note"), [("Well read words. ", 0, "OCR text that"), ("l K ,, iI1 ~~ ", 1, "garbled")]
+)
+def test_an_ocr_layer_is_named_and_a_garbled_one_gets_its_image(reader, words, images, note):
+    pdf = FPDF()
+    pdf.set_font("helvetica")
+    pdf.add_page()
+    pdf.image(picture("A"), 0, 0, pdf.w, pdf.h)
+    pdf.text_mode = "INVISIBLE"
+    pdf.multi_cell(0, text=words * 60)
+    found = reader.read(bytes(pdf.output()))
+    assert words in found.text and len(found.image_places) == images and note in found.notes[0]
+
+
+def test_pages_can_go_as_images_or_as_both(tmp_path):
+    path = write_pdf(tmp_path / "a.pdf", "One", "Two")
+    for pages, text in (
+        (PdfPages.IMAGES, "[Page 1][Page 2]"),
+        (PdfPages.BOTH, "[Page 1]\n\nOne[Page 2]\n\nTwo"),
+    ):
+        with closing(DocumentReader(pdf=pages)) as reader:
+            found = reader.read(path)
+        assert (found.text, [part.page for part in found.parts[1::2]]) == (text, [1, 2])
+
+
+def test_a_pdf_that_opens_without_a_password_is_read(reader, tmp_path):
+    assert reader.read(write_pdf(tmp_path / "a.pdf", "Open", password="")).parts == ["Open"]

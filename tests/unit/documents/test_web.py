@@ -1,0 +1,80 @@
+import pytest
+
+from haloq.api.wire.errors import RequestError
+from support.office import epub_of
+
+
+def test_html_keeps_what_a_reader_sees(reader):
+    page = """<!DOCTYPE html><meta charset="koi8-r"><title>Порт</title><style>p {color: red}</style>
+    <h2>Tides &amp; winds</h2><p>High <b>water</b>mark
+       at six.<br>Low at noon.<script>alert("<p>")</script>
+    <ul><li><p>one<ul><li>deep</ul><li>two</ul><table><tr><th>a<th>b<th>c<tr><td>1<td><td><p>3</p></table>
+    <pre>x
+  y</pre><img alt="a buoy"><!-- unseen -->"""
+    found = reader.read(page.encode("koi8-r"))
+    assert found.text == (
+        "Порт\n\n## Tides & winds\n\nHigh watermark at six.\nLow at noon.\n\n- one\n  - deep\n- two\n\n"
+        "| a | b | c |\n| 1 |  | 3 |\n\nx\n  y\n\n[image: a buoy]"
+    )
+    assert found.notes[-1] == "pictures are left out"
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("$19<sup>99</sup> 2<sup>2<sup>3</sup></sup>", "$19^99 2^(2^3)"),
+        ('<style>.c{vertical-align:top}</style>$19<span class="c">99</span>', "$19^99"),
+        ('<del>80</del><ins>65</ins> <i style="text-decoration: line-through">5</i>4', "~~80~~ 65 ~~5~~ 4"),
+        ("<s><p>a<p>b</s>", "~~a~~\n\n~~b~~"),
+        ('a<p hidden>b</p><p style="VISIBILITY: hidden">c</p><template>d</template>', "a"),
+        (
+            "<style>#a .x{display:inline} .x{display:none}</style><p id=a><i class=x>a</i></p>"
+            "<i class=x>b</i>",
+            "a",
+        ),
+        (
+            "<style>.x{display:none!important} @media print{p{display:none}}</style>"
+            "<p>a<p class=x style=display:block>b",
+            "a",
+        ),
+        ("<ol start=4><li>a<li value=9>b<li>c</ol>", "4. a\n9. b\n10. c"),
+        (
+            "<ol type=a start=3><li>x</ol><ol reversed type=I start=49><li>y<li>z</ol>",
+            "c. x\n\nXLIX. y\nXLVIII. z",
+        ),
+        (
+            "<table><tr><td>a<td rowspan=2>b<td>c<tr><td>d<td>e<tr><td colspan=2>f<td>g</table>",
+            "| a | b | c |\n| d |  | e |\n| f |  | g |",
+        ),
+        (
+            "<table><tr><td>Dear<td><table><tr><td>a<td>1<tr><td>b<td>2</table></table>",
+            "Dear\n\n| a | 1 |\n| b | 2 |",
+        ),
+        (
+            "<form><input type=radio>No <input type=radio checked>Yes <input value=7>"
+            "<input type=hidden value=8>",
+            "[ ] No [x] Yes 7",
+        ),
+        (
+            "<select><option>a<option selected>b</select><select><option>c<option>d</select>"
+            "<textarea>e</textarea>",
+            "b c e",
+        ),
+        ("<font face=Wingdings>þ</font> <math><mfrac><mn>1</mn><mn>4</mn></mfrac></math>", "[x] (1)/(4)"),
+        (r"1. a_b * [c] \d", r"1. a_b * [c] \d"),
+    ],
+    ids=range(15),
+)
+def test_html_keeps_the_meaning_of_its_looks(reader, page, text):
+    assert reader.read(page.encode(), "a.html").text == text
+
+
+def test_nesting_past_the_limit_is_refused(reader):
+    assert reader.read(b"<ul><li>" * 240 + b"a", "a.html").text.endswith("- a")
+    with pytest.raises(RequestError, match="more than 500 deep"):
+        reader.read(b"<div>" * 600 + b"a", "a.html")
+
+
+def test_a_book_is_read_in_its_order_and_with_its_styles(reader):
+    book = epub_of("<h1>One</h1>", '<p>10<span class="up">6</span></p>', css=".up { vertical-align: super }")
+    assert reader.read(book).text == "# One\n\n10^6"
