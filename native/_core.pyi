@@ -139,18 +139,28 @@ class Backend:
         factor: float,
         choose: bool,
     ) -> None: ...
+    def matmuls(self, outs: Sequence[Tensor], x: Tensor, weights: Sequence[Tensor]) -> None: ...
+    def group_pairs(
+        self, pairs: Tensor, places: Tensor, starts: Tensor, ids: Tensor, tally: Tensor | None
+    ) -> None: ...
     def experts(
         self,
         out: Tensor,
         x: Tensor,
         weights: Tensor,
         pairs: Tensor,
-        groups: NDArray[np.int64],  # [experts, 4]: the gate, up and down addresses, and the number of pairs
+        starts: Tensor,
+        matrices: Tensor,
+        first: int,
         hidden_width: int,
-        types: tuple[Type, Type, Type],
+        gate_type: Type,
+        up_type: Type,
+        down_type: Type,
         limit: float,
     ) -> None: ...
-    def add_rows(self, sum: Tensor, parts: Tensor, moves: Tensor) -> None: ...
+    def add_experts(self, sum: Tensor, parts: Tensor, places: Tensor, first: int) -> None: ...
+    def store_entries(self, x: Tensor, indices: Tensor, entries: Pages) -> None: ...
+    def extend_recent(self, joined: Tensor, x: Tensor, positions: Tensor, recent: Pages) -> None: ...
     def store_keys(
         self, keys: Tensor, values: Tensor, positions: Tensor, cache: Pages, head_width: int
     ) -> None: ...

@@ -12,6 +12,7 @@ class GpuBackend(Backend):
     """After a fault or a stall, every call fails."""
 
     direct_arena: bool  # whether `allocate_arena` gives host memory, which the GPU reads in place
+    overlaps_launches: bool  # a kernel is placed while the last one runs. It can only be turned off
     def __init__(
         self,
         name: str,
@@ -21,11 +22,11 @@ class GpuBackend(Backend):
         exact: bool,
         stall_seconds: float,
         workspace_bytes: int = ...,
+        hopper_code: bool = False,
     ) -> None:
         """`name` is hip, with a PCI address, or cuda, with a UUID."""
     @staticmethod
-    def workspace_bytes() -> int:
-        """With the staging ring."""
+    def staging_bytes() -> int: ...
     @property
     def runtime_version(self) -> int: ...
     @property

@@ -75,6 +75,13 @@ void check_matmul(const Matmul& op) {
   REQUIRE(floats(op.x, op.out.rows, parts * op.weight.width) && floats(op.out, op.x.rows, op.weight.rows));
 }
 
+void check_matmuls(const Matmuls& op) {
+  for (i32 i = 0; i == 0 || (i < kMostMatmuls && op.weights[i]); ++i) {
+    check_matmul({op.outs[i], op.x, op.weights[i]});
+    REQUIRE(op.weights[i].width == op.x.width);
+  }
+}
+
 void check_route(const Route& op) {
   const i64 rows = op.logits.rows, used = op.ids.width;
   REQUIRE(floats(op.logits) && ints(op.ids, rows, used) && floats(op.weights, rows, used));
@@ -83,21 +90,25 @@ void check_route(const Route& op) {
   REQUIRE(!op.bias_rows || (op.biases && ints(op.bias_rows, rows, 1)));
 }
 
+void check_group_pairs(const GroupPairs& op) {
+  const i64 tokens = op.ids.rows, used = op.ids.width, experts = op.starts.width - 1;
+  REQUIRE(ints(op.ids, tokens, used) && ints(op.places, tokens, used) && ints(op.pairs, tokens * used, 1));
+  REQUIRE(used > 0 && experts > 0 && ints(op.starts, 1, experts + 1));
+  REQUIRE(!op.tally || ints(op.tally, 2, experts));
+}
+
 void check_experts(const Experts& op) {
-  i64 pairs = 0;
-  for (i64 group = 0; group < op.group_count; ++group) {
-    REQUIRE(op.groups[group].pairs > 0);
-    pairs += op.groups[group].pairs;
-  }
-  REQUIRE(floats(op.x) && floats(op.out, pairs, op.x.width) && ints(op.pairs, pairs, 1));
-  REQUIRE(floats(op.weights, op.x.rows, op.weights.width) && op.weights.width > 0);
+  REQUIRE(floats(op.x) && floats(op.out, op.out.rows, op.x.width));
+  REQUIRE(floats(op.weights, op.x.rows, op.weights.width) && ints(op.pairs, op.x.rows * op.weights.width, 1));
+  REQUIRE(is(op.matrices, Type::I64, op.matrices.rows, 3) && ints(op.starts, 1, op.matrices.rows + 1));
+  REQUIRE(op.first >= 0 && op.first + op.out.rows <= op.pairs.rows);
   REQUIRE(is_weight(op.gate_type, op.x.width) && is_weight(op.up_type, op.x.width));
   REQUIRE(is_weight(op.down_type, op.hidden_width));
 }
 
-void check_add_rows(const AddRows& op) {
-  REQUIRE(floats(op.sum) && floats(op.parts, op.parts.rows, op.sum.width) &&
-          ints(op.moves, op.moves.rows, 2));
+void check_add_experts(const AddExperts& op) {
+  REQUIRE(floats(op.sum) && floats(op.parts, op.parts.rows, op.sum.width));
+  REQUIRE(ints(op.places, op.sum.rows, op.places.width) && op.first >= 0);
 }
 
 void check_store_keys(const StoreKeys& op) {
@@ -110,6 +121,19 @@ void check_attention(const Attention& op) {
   check_cache(op.cache, op.out.rows, op.head_width);
   REQUIRE(alike(op.out, op.queries) && op.out.width > 0 && 2 * op.out.width % op.cache.width == 0);
   REQUIRE(ints(op.visible, op.out.rows, 1));
+}
+
+void check_store_entries(const StoreEntries& op) {
+  check_pages(op.entries, op.x.rows);
+  REQUIRE(is_entry(op.entries.type) && floats(op.x, op.x.rows, op.entries.width));
+  REQUIRE(ints(op.indices, op.x.rows, 1));
+}
+
+void check_extend_recent(const ExtendRecent& op) {
+  const Pages& recent = op.recent;
+  check_pages(recent, op.x.rows);
+  REQUIRE(is_entry(recent.type) && floats(op.x, op.x.rows, recent.width) && ints(op.positions, op.x.rows, 1));
+  REQUIRE(is(op.joined, recent.type, op.x.rows + recent.page_entries * recent.table.rows, recent.width));
 }
 
 void check_pool(const Pool& op) {

@@ -120,6 +120,15 @@ struct Matmul {
   View weight;  // any float or quantised type. Float weights may have any width
 };
 
+constexpr i32 kMostMatmuls = 4;
+
+// A `Matmul` of one x with each of several weights, with the same bits. Absent ones come last.
+struct Matmuls {
+  View outs[kMostMatmuls];
+  View x;
+  View weights[kMostMatmuls];  // as wide as x
+};
+
 // ---- Mixture of experts
 
 enum class Scoring : i32 {
@@ -140,25 +149,27 @@ struct Route {
   bool choose;
 };
 
-// One expert's matrices, each contiguous and aligned to its type's scalars, and how many pairs go through it.
-struct ExpertGroup {
-  const u8* gate;
-  const u8* up;
-  const u8* down;
-  i64 pairs;
+// A pair is one choice of one token, numbered token * used + choice. This sorts them by expert, stably.
+struct GroupPairs {
+  View pairs;   // I32 [tokens * used, 1]: the pair at each place
+  View places;  // I32 [tokens, used]: the place of each pair
+  View starts;  // I32 [1, experts + 1]: expert e has the places starts[e] to starts[e + 1]
+  View ids;     // I32 [tokens, used]
+  View tally;   // optional I32 [2, experts]: an expert that has pairs adds their number, and 1
 };
 
-// A pair is one choice of one token, numbered token * used + choice. For each listed pair,
-// out[i] = down . (weights[token][choice] * swiglu(gate . x[token], up . x[token], limit)).
-// The list has the first group's pairs, then the second's. `groups` is host memory, valid during the call
-// only.
+// For the pair at place first + i, out[i] = down . (weights[token][choice] * swiglu(gate . x[token],
+// up . x[token], limit)). An expert whose first address is 0 is passed over, and its rows keep what they
+// hold.
 struct Experts {
-  View out;      // [pairs, width]
+  View out;      // [any, width]
   View x;        // [tokens, width]
   View weights;  // [tokens, used]
-  View pairs;    // I32 [pairs, 1]
-  const ExpertGroup* groups;
-  i64 group_count;
+  View pairs;    // from `GroupPairs`
+  View starts;
+  View matrices;  // I64 [experts, 3]: the addresses of gate, up and down, each contiguous and aligned to 8
+                  // bytes
+  i64 first;
   i64 hidden_width;
   Type gate_type;
   Type up_type;
@@ -166,11 +177,12 @@ struct Experts {
   float limit;
 };
 
-// For each move (i, j) in order, sum[i] += parts[j]. The moves to one row are adjacent.
-struct AddRows {
+// For each of a token's choices in order, sum[token] += parts[place - first], if `parts` has that row.
+struct AddExperts {
   View sum;
   View parts;
-  View moves;  // I32 [any, 2]
+  View places;  // from `GroupPairs`
+  i64 first;
 };
 
 // ---- Attention with keys and values
@@ -200,6 +212,23 @@ struct Attention {
 
 // ---- Compressed, sparse attention. Here the entries of a page are plain rows, as `Pack` writes them.
 
+// Packs each row of x into the entry `indices` of its sequence, unless that is -1.
+struct StoreEntries {
+  View x;
+  View indices;   // I32 [rows, 1]
+  Pages entries;  // F32, BF16 or packed
+};
+
+// A sequence keeps its last K = page_entries rows in its first page, that of position p as entry p % K. For
+// each sequence in turn, `joined` gets the K rows before its new ones and then those, packed. The page then
+// keeps the last K of all. Rows before position 0 hold any bits.
+struct ExtendRecent {
+  View joined;     // [rows + K * sequences, width], of the pages' type
+  View x;          // the new rows
+  View positions;  // I32 [rows, 1], consecutive in a sequence
+  Pages recent;    // F32, BF16 or packed
+};
+
 // For each channel, the mean of `ratio` consecutive rows of `values`, weighted by the softmax of `gates`. If
 // those are twice as wide as `out`, the group's second halves are pooled together with the previous group's
 // first.
@@ -207,7 +236,7 @@ struct Pool {
   View out;
   View values;
   View gates;
-  View groups;  // I32 [rows, 2]: the first row of the group, and of the previous group or -1
+  View groups;  // I32 [rows, 2]: the first row of the group, or -1 for zeros; and of the previous or -1
   i64 ratio;
 };
 
@@ -349,11 +378,15 @@ struct Sample {
   X(Swiglu, swiglu)                    \
   X(Gelu, gelu)                        \
   X(Matmul, matmul)                    \
+  X(Matmuls, matmuls)                  \
+  X(GroupPairs, group_pairs)           \
   X(Route, route)                      \
   X(Experts, experts)                  \
-  X(AddRows, add_rows)                 \
+  X(AddExperts, add_experts)           \
   X(StoreKeys, store_keys)             \
   X(Attention, attention)              \
+  X(StoreEntries, store_entries)       \
+  X(ExtendRecent, extend_recent)       \
   X(Pool, pool)                        \
   X(Select, select)                    \
   X(SparseAttention, sparse_attention) \

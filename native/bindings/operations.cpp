@@ -48,15 +48,13 @@ void copy(Backend& backend, const std::vector<std::pair<Tensor, Tensor>>& target
   if (!spans.empty()) launch(backend, Copy{spans.data(), std::ssize(spans)});
 }
 
-void experts(Backend& backend, T out, T x, T weights, T pairs,
-             const py::array_t<i64, py::array::c_style>& groups, i64 hidden_width, std::array<Type, 3> types,
-             float limit) {
-  static_assert(sizeof(ExpertGroup) == 4 * sizeof(i64));
-  if (groups.ndim() != 2 || groups.shape(1) != 4)
-    throw py::value_error("a group is three addresses and a count");
-  launch(backend, Experts{field(out), field(x), field(weights), field(pairs),
-                          reinterpret_cast<const ExpertGroup*>(groups.data()), groups.shape(0), hidden_width,
-                          types[0], types[1], types[2], limit});
+void matmuls(Backend& backend, const std::vector<Tensor>& outs, T x, const std::vector<Tensor>& weights) {
+  if (outs.size() != weights.size() || outs.size() > kMostMatmuls) {
+    throw py::value_error("each of up to " + std::to_string(kMostMatmuls) + " weights needs one output");
+  }
+  Matmuls op{{}, field(x), {}};
+  for (std::size_t i = 0; i < outs.size(); ++i) op.outs[i] = outs[i].view, op.weights[i] = weights[i].view;
+  launch(backend, op);
 }
 
 }  // namespace
@@ -93,8 +91,12 @@ void bind_operations(py::module_& module, BackendClass& backend) {
       .def("gelu", method<Gelu, T, bool>)
       .def("matmul", method<Matmul, T, T, T>)
       .def("route", method<Route, T, T, T, T, T, Scoring, float, bool>)
-      .def("experts", experts)
-      .def("add_rows", method<AddRows, T, T, T>)
+      .def("matmuls", matmuls)
+      .def("group_pairs", method<GroupPairs, T, T, T, T, T>)
+      .def("experts", method<Experts, T, T, T, T, T, T, i64, i64, Type, Type, Type, float>)
+      .def("add_experts", method<AddExperts, T, T, T, i64>)
+      .def("store_entries", method<StoreEntries, T, T, P>)
+      .def("extend_recent", method<ExtendRecent, T, T, T, P>)
       .def("store_keys", method<StoreKeys, T, T, T, P, i64>)
       .def("attention", method<Attention, T, T, T, P, i64, float>)
       .def("pool", method<Pool, T, T, T, T, i64>)

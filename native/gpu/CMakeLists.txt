@@ -1,14 +1,18 @@
-# The gfx1151 kernels, as one code object that lies beside the module which loads it.
-file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/* targets/* ../formats/*.h ../formats/grids/*)
-add_custom_command(
-  OUTPUT gfx1151.hsaco
-  COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/compile_kernels.py gfx1151.hsaco
-  DEPENDS ${kernel_sources} kernels.h ../operations.h ../sampling.h compile_kernels.py
-)
-add_custom_target(kernels ALL DEPENDS gfx1151.hsaco)
+# The kernels, as one file for each target, beside the module that loads them.
+set(HALOQ_KERNELS gfx1151.hsaco sm_80.ptx sm_90a.ptx CACHE STRING "Fewer make a quicker build, for fewer GPUs")
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernels/* targets/* ../formats/*)
+file(GLOB shared_headers CONFIGURE_DEPENDS ../*.h)
+foreach(code ${HALOQ_KERNELS})
+  add_custom_command(
+    OUTPUT ${code}
+    COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/compile_kernels.py ${code}
+    DEPENDS ${kernel_sources} ${shared_headers} kernels.h compile_kernels.py
+  )
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${code} DESTINATION haloq/native)
+endforeach()
+add_custom_target(kernels ALL DEPENDS ${HALOQ_KERNELS})
 
-pybind11_add_module(_gpu NO_EXTRAS device.cpp device_graphs.cpp device_queues.cpp launches.cpp module.cpp products.cpp runtime.cpp sample.cpp)
+pybind11_add_module(_gpu NO_EXTRAS attention.cpp device.cpp device_graphs.cpp device_queues.cpp launches.cpp module.cpp products.cpp runtime.cpp sample.cpp)
 target_link_libraries(_gpu PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
 install(TARGETS _gpu DESTINATION haloq/native)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/gfx1151.hsaco DESTINATION haloq/native)

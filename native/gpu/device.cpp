@@ -95,7 +95,9 @@ std::shared_ptr<Buffer> Device::adopt(void* data, void* host, Release release) {
 std::shared_ptr<Buffer> Device::allocate(i64 bytes) {
   const Lock lock = enter();
   void* data = nullptr;
-  check_allocation(runtime_->allocate(&data, std::max<i64>(bytes, 1)), runtime_->allocate.name, bytes);
+  // NVIDIA's products read weights in aligned pieces of 16 bytes.
+  const i64 size = vendor() == Vendor::Nvidia ? 16 * tiles(bytes, 16) : bytes;
+  check_allocation(runtime_->allocate(&data, std::max<i64>(size, 1)), runtime_->allocate.name, bytes);
   return adopt(data, nullptr, [data](const Runtime& runtime) { runtime.release(data); });
 }
 

@@ -43,6 +43,7 @@ class Device : public std::enable_shared_from_this<Device> {
   // Of a workgroup, static and dynamic together.
   i32 shared_bytes_limit() const { return runtime_->shared_bytes_limit; }
   int runtime_version();
+  bool& overlaps_launches() { return runtime_->overlaps_launches; }
   Counts counts() const { return counts_; }
 
   std::shared_ptr<Buffer> allocate(i64 bytes);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../operations.h"
+#include "targets/shapes.h"
 
 namespace haloq::gpu {
 
@@ -10,6 +11,7 @@ constexpr i32 kChunk = 1024;
 
 // ---- Moving
 
+constexpr i32 kPackThreads = 128;
 constexpr i32 kSpansPerLaunch = 64;
 constexpr i32 kSpanChunkBytes = 16384;
 
@@ -20,35 +22,34 @@ struct Spans {
 
 // ---- Products
 
-struct ProductShape {
-  i32 threads;
-  i32 tokens;
-  i32 weight_rows;
-  i32 depth;  // values of a row in one step
-};
-
-// Both add the same products in the same order, so the host is free to choose.
-constexpr ProductShape kWide{256, 128, 128, 64};
-constexpr ProductShape kNarrow{64, 16, 32, 256};
-constexpr ProductShape kExact{64, 16, 64, 128};
-
-// Rows of x that go through one matrix.
+// Staged rows that go through one expert: as many as a workgroup takes, or fewer.
 struct Group {
-  const u8* weights;
-  u8* out;  // the first row
-  i32 first;
-  i32 rows;
+  const u8* matrices[3];
+  u32 first;
+  u32 tokens;
 };
 
-constexpr i32 kGroupsPerLaunch = 64;
+struct Matrix {
+  const u8* weights;  // without groups
+  u8* out;
+  u32 role;  // with groups: which of their matrices
+  u32 rows;
+  u32 stride, out_stride;
+  u32 first_token;  // among the staged rows
+};
 
-// Grid: token tiles of the largest group, weight tiles, groups.
+constexpr i32 kMatricesPerLaunch = 8;
+
+// Grid: tiles of tokens, tiles of weights, matrices. With groups it is tiles of weights, groups, matrices.
 struct Product {
-  i64 out_stride;
   View x;               // F32 if exact, else staged F16
   const float* scales;  // what each staged row was divided by
-  View weight;          // the shape and type of every group's matrix
-  Group groups[kGroupsPerLaunch];
+  const Group* groups;  // for experts
+  u32 tokens;           // otherwise
+  Type type;
+  u32 runs;  // of 32 values, in a row
+  u32 block_runs, block_bytes;
+  Matrix matrices[kMatricesPerLaunch];
 };
 
 // Makes the x of a product. An F16 `out` is padded with zeros, and each row scaled into range by a power of
@@ -59,33 +60,60 @@ struct Stage {
   View x;        // as wide as one part
   View pairs;    // for experts: which choice each row is
   View weights;  // for experts
-  View up;       // for their hidden rows, where x is the gate
+  View up;       // for their hidden rows, where x is the gate and is overwritten
   float limit;
+};
+
+struct GroupList {
+  Stage stage;
+  View matrices;
+  const u32* starts;
+  Group* groups;
+  u32 first;   // the place of the first staged row
+  u32 tokens;  // the most in a group
+  u32 most_groups;
 };
 
 // ---- Streams
 
-constexpr i32 kWeighedRows = 4;  // in a workgroup
+constexpr i32 kWeighedRows = 8;                  // in a workgroup
+constexpr u32 kStreamSums = kStreamWeights + 1;  // the products with the projection, then the squares
+
+struct StreamSums {
+  StreamWeights weights;
+  View sums;  // [rows, chunks * kStreamSums]
+};
 
 // ---- Attention
 
-constexpr i32 kFastHeadWidth = 128;
-constexpr i32 kFastEntryWidth = 512;
-constexpr i32 kSparseHeads = 64;  // in a workgroup
 constexpr i32 kLargestHeadWidth = 2048;
+constexpr i32 kAttentionWaves = 4;
+constexpr i32 kSegmentEntries = 256;
+constexpr i32 kJoinedColumns = 64;
+
+struct SplitAttention {
+  Attention attention;
+  View sums;        // [segments * rows, as out], if each segment has waves of its own
+  View statistics;  // [segments * rows, 2 * heads]: the largest score and the total weight
+};
+
+struct SharedHeads {
+  SparseAttention attention;
+  u32 heads;  // in a workgroup: a multiple of 16, up to kSparseHeads
+};
 
 // ---- Selection
 
 constexpr i32 kFastKeyWidth = 128;
-constexpr i32 kScoredRows = 16;  // in a workgroup
 constexpr i32 kScoredKeys = 64;
 
 // The rows of `select` from `first_row` on. A position is an entry, or a place in the row's candidate blocks.
 struct Scores {
   Select select;
   i64 first_row;
+  u32 rows_together;  // in a workgroup
   View ranks;         // I32 [rows, positions]: the scores as ordered integers
-  View queries;       // F16 [rows, padded heads * key width]
+  View queries;       // F16 [rows, padded heads * key width], as fragments
   View head_weights;  // [rows, heads padded to 16]
 };
 
@@ -102,14 +130,37 @@ struct Kernel {
   const char* name;
   i32 threads;
   i32 shared_bytes = 0;  // dynamic shared memory for each workgroup
+
+  constexpr Kernel on(Target) const { return *this; }
 };
+
+// One whose workgroup differs by target.
+template <class T>
+struct TunedKernel {
+  using Arguments = T;
+  const char* name;
+  Workgroup (*workgroup)(Target);
+
+  constexpr Kernel<T> on(Target target) const {
+    return {name, workgroup(target).threads, workgroup(target).shared_bytes};
+  }
+};
+
+template <Type unpacker, Tokens size>
+constexpr Workgroup product_workgroup(Target target) {
+  const ProductShape shape = product_shape(target, unpacker, size);
+  return {shape.threads, shape.shared_bytes};
+}
 
 namespace kernel {
 #define DECLARE(name, Arguments, threads) constexpr Kernel<Arguments> name{#name, threads};
+#define DECLARE_TUNED(name, Arguments, ...) constexpr TunedKernel<Arguments> name{#name, __VA_ARGS__};
 DECLARE(copy, Spans, 256)
 DECLARE(zero, Zero, 256)
 DECLARE(gather, Gather, 256)
-DECLARE(pack, Pack, 32)
+DECLARE(pack, Pack, kPackThreads)
+DECLARE(store_entries, StoreEntries, kPackThreads)
+DECLARE(extend_recent, ExtendRecent, kPackThreads)
 DECLARE(scale, Scale, 256)
 DECLARE(add, Add, 256)
 DECLARE(rms_norm, RmsNorm, 256)
@@ -117,33 +168,43 @@ DECLARE(layer_norm, LayerNorm, 256)
 DECLARE(gelu, Gelu, 256)
 DECLARE(rotate, Rotate, 256)
 DECLARE(swiglu, Swiglu, 256)
-DECLARE(add_rows, AddRows, 256)
+DECLARE(add_experts, AddExperts, 256)
 DECLARE(pool, Pool, 256)
-DECLARE(stream_weights, StreamWeights, 256)
+DECLARE(stream_weights_sum, StreamSums, 256)
+DECLARE(stream_weights, StreamSums, 32)
 DECLARE(read_streams, ReadStreams, 256)
 DECLARE(write_streams, WriteStreams, 256)
 DECLARE(engram_gate, EngramGate, 256)
 DECLARE(matmul_stage, Stage, 256)
+DECLARE(experts_stage, GroupList, 256)
 DECLARE(experts_stage_hidden, Stage, 256)
 DECLARE(matmul_exact, Product, kExact.threads)
-#define DECLARE_PRODUCTS(type) \
-  DECLARE(matmul_wide_##type, Product, kWide.threads) DECLARE(matmul_narrow_##type, Product, kNarrow.threads)
-// Other types go through matmul_exact.
-#define HALOQ_FAST_TYPES(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q2_K) X(Q4_K) X(Q6_K) X(IQ2_XXS)
-HALOQ_FAST_TYPES(DECLARE_PRODUCTS)
+#define DECLARE_PRODUCTS(name, type)                                                    \
+  DECLARE_TUNED(matmul_narrow_##name, Product, product_workgroup<type, Tokens::Narrow>) \
+  DECLARE_TUNED(matmul_medium_##name, Product, product_workgroup<type, Tokens::Medium>) \
+  DECLARE_TUNED(matmul_wide_##name, Product, product_workgroup<type, Tokens::Wide>)
+HALOQ_UNPACKERS(DECLARE_PRODUCTS)
 DECLARE(store_keys, StoreKeys, 256)
-DECLARE(attention, Attention, 32)
+DECLARE(attention, SplitAttention, 32 * kAttentionWaves)
+DECLARE(attention_64, SplitAttention, 32 * kAttentionWaves)
+DECLARE(attention_128, SplitAttention, 32 * kAttentionWaves)
+DECLARE(attention_256, SplitAttention, 32 * kAttentionWaves)
+DECLARE(attention_join, SplitAttention, kJoinedColumns)
 DECLARE(attention_exact, Attention, 32)
-DECLARE(sparse_attention, SparseAttention, 512)
+DECLARE_TUNED(sparse_attention, SharedHeads, sparse_workgroup)
+DECLARE_TUNED(sparse_attention_512, SharedHeads, sparse_workgroup)
 DECLARE(sparse_attention_exact, SparseAttention, 32)
 DECLARE(select_stage, Scores, 256)
 DECLARE(select_score, Scores, 2 * kScoredKeys)
+DECLARE(select_score_128, Scores, 2 * kScoredKeys)
 DECLARE(select_score_exact, Scores, kScoredKeys)
 DECLARE(select_best, Scores, 256)
 DECLARE(sample_summarise, SampleBlocks, 256)
 DECLARE(sample_draw, SampleBlocks, 1024)
 DECLARE(route, Route, 256)
+DECLARE(group_pairs, GroupPairs, 256)
 #undef DECLARE_PRODUCTS
+#undef DECLARE_TUNED
 #undef DECLARE
 }  // namespace kernel
 

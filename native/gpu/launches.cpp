@@ -7,12 +7,6 @@ namespace {
 
 Grid by_chunks(const View& x) { return {x.rows, tiles(x.width, kChunk)}; }
 
-void require_head_width(i64 width) {
-  if (width <= kLargestHeadWidth) return;
-  throw std::invalid_argument("the GPU takes heads up to " + std::to_string(kLargestHeadWidth) +
-                              " wide, not " + std::to_string(width));
-}
-
 void copy(const Copy& op, const Context& context) {
   constexpr i64 kLongest = i64{kSpanChunkBytes} * 16384;
   Spans batch{};
@@ -80,14 +74,22 @@ void store_keys(const StoreKeys& op, const Context& context) {
   context.device.launch(kernel::store_keys, by_chunks(op.keys), op);
 }
 
-void stream_weights(const StreamWeights& op, const Context& context) {
-  StreamWeights plain = op;
+void stream_weights(const StreamWeights& op, Context context) {
+  const i64 chunks = tiles(op.streams.width, kChunk);
+  StreamSums all{op, columns_of(Type::F32, chunks * kStreamSums)};
   if (op.projection.type != Type::F16 && op.projection.type != Type::F32) {
-    plain.projection = columns_of(Type::F32, op.projection.width);
-    if (share_workspace(context, op.projection.rows, plain.projection) < op.projection.rows) refuse_row();
-    gather({plain.projection, op.projection, {}}, context);
+    View& plain = all.weights.projection = columns_of(Type::F32, op.projection.width);
+    if (share_workspace(context, op.projection.rows, plain) < op.projection.rows) refuse_row();
+    gather({plain, op.projection, {}}, context);
+    context.reserve(plain.rows * plain.stride);
   }
-  context.device.launch(kernel::stream_weights, {tiles(op.out.rows, kWeighedRows)}, plain);
+  const i64 step = share_workspace(context, op.out.rows, all.sums);
+  for (i64 first = 0; first < op.out.rows; first += step) {
+    const i64 rows = std::min(step, op.out.rows - first);
+    all.weights.out = rows_of(op.out, first, rows), all.weights.streams = rows_of(op.streams, first, rows);
+    context.device.launch(kernel::stream_weights_sum, {tiles(rows, kWeighedRows), chunks}, all);
+    context.device.launch(kernel::stream_weights, {rows}, all);
+  }
 }
 
 void read_streams(const ReadStreams& op, const Context& context) {
@@ -103,51 +105,24 @@ void rotate(const Rotate& op, const Context& context) {
   context.device.launch(kernel::rotate, {op.x.rows, tiles(pairs, kChunk)}, op);
 }
 
-void add_rows(const AddRows& op, const Context& context) {
-  context.device.launch(kernel::add_rows, {op.moves.rows, tiles(op.sum.width, kChunk)}, op);
+void add_experts(const AddExperts& op, const Context& context) {
+  context.device.launch(kernel::add_experts, by_chunks(op.sum), op);
 }
 
 void engram_gate(const EngramGate& op, const Context& context) {
   context.device.launch(kernel::engram_gate, {op.streams.rows, kStreams}, op);
 }
 
-void attention(const Attention& op, const Context& context) {
-  require_head_width(op.head_width);
-  const i64 heads = op.out.width / op.head_width, key_heads = op.cache.width / 2 / op.head_width;
-  if (context.exact || op.cache.type != Type::F16 || op.head_width > kFastHeadWidth) {
-    return context.device.launch(kernel::attention_exact, {op.out.rows, heads}, op);
-  }
-  context.device.launch(kernel::attention, {op.out.rows * heads / key_heads, key_heads}, op);
+void group_pairs(const GroupPairs& op, const Context& context) {
+  context.device.launch(kernel::group_pairs, {op.starts.width - 1}, op);
 }
 
-void sparse_attention(const SparseAttention& op, const Context& context) {
-  require_head_width(op.window.width);
-  if (context.exact || op.window.width > kFastEntryWidth) {
-    return context.device.launch(kernel::sparse_attention_exact, {op.out.rows, op.sinks.width}, op);
-  }
-  context.device.launch(kernel::sparse_attention, {op.out.rows, tiles(op.sinks.width, kSparseHeads)}, op);
+void store_entries(const StoreEntries& op, const Context& context) {
+  context.device.launch(kernel::store_entries, {op.x.rows}, op);
 }
 
-void select(const Select& op, const Context& context) {
-  const bool fast = !context.exact && op.keys.width <= kFastKeyWidth && op.keys.width % 16 == 0;
-  // How much each row sees is known only to the GPU. The page table bounds it.
-  const i64 positions = op.candidates == Candidates::Restrict ? op.blocks.width * op.block_entries
-                                                              : op.keys.table.width * op.keys.page_entries;
-  const i64 heads = tiles(op.head_weights.width, 16) * 16;
-  Scores scores{op, 0, columns_of(Type::I32, positions), columns_of(Type::F16, heads * op.keys.width),
-                columns_of(Type::F32, heads)};
-  const i64 step = share_workspace(context, 4096, scores.queries, scores.head_weights, scores.ranks);
-  for (; scores.first_row < op.selected.rows; scores.first_row += step) {
-    const i64 rows = scores.ranks.rows = std::min(step, op.selected.rows - scores.first_row);
-    if (fast) {
-      context.device.launch(kernel::select_stage, {rows}, scores);
-      context.device.launch(kernel::select_score, {tiles(rows, kScoredRows), tiles(positions, kScoredKeys)},
-                            scores);
-    } else {
-      context.device.launch(kernel::select_score_exact, {rows, tiles(positions, kScoredKeys)}, scores);
-    }
-    context.device.launch(kernel::select_best, {rows, op.candidates == Candidates::Choose ? 2 : 1}, scores);
-  }
+void extend_recent(const ExtendRecent& op, const Context& context) {
+  context.device.launch(kernel::extend_recent, {op.joined.rows}, op);
 }
 
 }  // namespace

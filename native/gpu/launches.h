@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "gpu/device.h"
 
@@ -11,21 +12,33 @@ namespace haloq::gpu {
 // Launches run in order, so each operation may use the whole workspace.
 struct Context {
   Device& device;
+  Target target;
   bool exact;
   u8* workspace;
   i64 workspace_bytes;
+
+  // Takes the start of the workspace out of it.
+  u8* reserve(i64 bytes) {
+    const i64 taken = 256 * tiles(bytes, 256);
+    workspace_bytes -= taken;
+    return std::exchange(workspace, workspace + taken);
+  }
 };
 
 void launch(const Operation& operation, const Context& context);
 
 // In products.cpp.
 void matmul(const Matmul& op, const Context& context);
+void matmuls(const Matmuls& op, const Context& context);
 void experts(const Experts& op, const Context& context);
 
 // In sample.cpp.
 void sample(const Sample& op, const Context& context);
 
-constexpr i64 tiles(i64 count, i64 size) { return (count + size - 1) / size; }
+// In attention.cpp.
+void attention(const Attention& op, const Context& context);
+void sparse_attention(const SparseAttention& op, const Context& context);
+void select(const Select& op, const Context& context);
 
 constexpr View rows_of(View view, i64 first, i64 count) {
   view.data += first * view.stride;
@@ -41,8 +54,8 @@ constexpr View rows_of(View view, i64 first, i64 count) {
 template <class... Views>
 i64 share_workspace(const Context& context, i64 most_rows, Views&... views) {
   ((views.stride = tiles(row_bytes(views.type, views.width), 4) * 4), ...);
-  const i64 rows =
-      std::min(most_rows, (context.workspace_bytes - 256 * i64{sizeof...(views)}) / (views.stride + ...));
+  const i64 rows = std::min(std::max<i64>(most_rows, 1),
+                            (context.workspace_bytes - 256 * i64{sizeof...(views)}) / (views.stride + ...));
   if (rows < 1) refuse_row();
   u8* free = context.workspace;
   ((views.data = free, views.rows = rows, free += tiles(rows * views.stride, 256) * 256), ...);

@@ -19,15 +19,24 @@ Vendor vendor_of(const std::string& name) {
   return name == "hip" ? Vendor::Amd : Vendor::Nvidia;
 }
 
+// Graphs have kept the overlap of launches since this driver.
+constexpr int kOverlappingDriver = 12030;
+
 class GpuBackend final : public Backend {
  public:
   GpuBackend(const std::string& name, const std::string& library, const std::string& code,
-             const std::string& address, bool exact, double stall_seconds, i64 workspace_bytes)
+             const std::string& address, bool exact, double stall_seconds, i64 workspace_bytes,
+             bool hopper_code)
       : device_(std::make_shared<Device>(vendor_of(name), library, code, address, stall_seconds)),
         workspace_(device_->allocate(workspace_bytes)),
         ring_(*device_),
-        context_{*device_, exact, workspace_->data, workspace_bytes} {
+        context_{*device_,
+                 name == "hip" ? Target::Gfx1151
+                 : hopper_code ? Target::Sm90
+                               : Target::Sm80,
+                 exact, workspace_->data, workspace_bytes} {
     direct_arena = device_->vendor() == Vendor::Amd;
+    device_->overlaps_launches() = hopper_code && device_->runtime_version() >= kOverlappingDriver;
   }
 
   std::string name() const override { return device_->vendor() == Vendor::Amd ? "hip" : "cuda"; }
@@ -121,15 +130,18 @@ PYBIND11_MODULE(_gpu, module) {
   const py::call_guard<py::gil_scoped_release> released;
   using Text = const std::string&;
   py::class_<GpuBackend, haloq::Backend, std::shared_ptr<GpuBackend>>(module, "GpuBackend")
-      .def(
-          py::init([](Text name, Text library, Text code, Text address, bool exact, double stall, i64 bytes) {
-            const py::gil_scoped_release compiling;
-            return std::make_shared<GpuBackend>(name, library, code, address, exact, stall, bytes);
-          }),
-          "name"_a, "library"_a, "code"_a, "address"_a, "exact"_a, "stall_seconds"_a,
-          "workspace_bytes"_a = kWorkspaceBytes)
-      .def_static("workspace_bytes", [] { return kWorkspaceBytes + StagingRing::kBytes; })
+      .def(py::init([](Text name, Text library, Text code, Text address, bool exact, double stall, i64 bytes,
+                       bool hopper) {
+             const py::gil_scoped_release compiling;
+             return std::make_shared<GpuBackend>(name, library, code, address, exact, stall, bytes, hopper);
+           }),
+           "name"_a, "library"_a, "code"_a, "address"_a, "exact"_a, "stall_seconds"_a,
+           "workspace_bytes"_a = kWorkspaceBytes, "hopper_code"_a = false)
+      .def_static("staging_bytes", [] { return StagingRing::kBytes; })
       .def_readwrite("direct_arena", &GpuBackend::direct_arena)
+      .def_property(
+          "overlaps_launches", [](Self self) { return self.device().overlaps_launches(); },
+          [](Self self, bool wanted) { self.device().overlaps_launches() &= wanted; })
       .def_property_readonly("runtime_version", [](Self self) { return self.device().runtime_version(); })
       .def_property_readonly("compute_units", [](Self self) { return self.device().compute_units(); })
       .def_property_readonly("compute_capability",

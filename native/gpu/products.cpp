@@ -1,166 +1,210 @@
-// Dense and expert products: rows are staged in the workspace, then multiplied in groups.
-#include <functional>
+// Dense and expert products: rows are staged in the workspace, and then multiplied.
 #include <span>
-#include <utility>
+#include <vector>
 
 #include "gpu/launches.h"
 
 namespace haloq::gpu {
 namespace {
 
-// With these, a launch of the real model's takes some tens of milliseconds at most, and staged rows stay in
-// the GPU's 32 MiB cache.
-constexpr i64 kMostRows = 2048;
-constexpr i64 kMostFastMultiplies = i64{1} << 38;
-constexpr i64 kMostExactMultiplies = i64{1} << 34;
+// These choices depend on the weights alone, so a row's bits do not depend on its batch.
 
-// Fewer wide workgroups than this would leave most of the GPU idle.
-constexpr i64 kLeastWideWorkgroups = 16;
+bool is_aligned(const View& weight, i64 bytes) {
+  return (reinterpret_cast<u64>(weight.data) | weight.stride) % bytes == 0;
+}
 
-// The choice depends on the weights alone, so a row's bits do not depend on its batch.
-bool is_fast(const Context& context, Type type, i64 width) {
-#define IS(name) type == Type::name ||
-  return (HALOQ_FAST_TYPES(IS) false) && !context.exact && width % 32 == 0;
-#undef IS
+bool is_fast(const Context& context, const View& weight) {
+  return !context.exact && weight.width % 32 == 0 && (is_quantised(weight.type) || is_aligned(weight, 16));
+}
+
+Type unpacker_of(const Context& context, const View& weight) {
+  if (!has_unpacker(weight.type)) return kAnyType;
+  const bool ragged = weight.type == Type::Q8_0 && !is_aligned(weight, step_alignment(Type::Q8_0));
+  return ragged && context.target != Target::Gfx1151 ? kAnyType : weight.type;
 }
 
 View staged_columns(bool fast, i64 width) {
-  return fast ? columns_of(Type::F16, tiles(width, kNarrow.depth) * kNarrow.depth)
+  return fast ? columns_of(Type::F16, tiles(width, kLargestDepth) * kLargestDepth)
               : columns_of(Type::F32, width);
 }
 
-i64 most_rows(bool fast, i64 multiplies_per_row) {
-  const i64 rows = (fast ? kMostFastMultiplies : kMostExactMultiplies) / std::max<i64>(multiplies_per_row, 1);
-  return std::clamp<i64>(rows / kWide.tokens * kWide.tokens, kWide.tokens, kMostRows);
+i64 most_rows(const Context& context, bool fast, i64 multiplies_per_row) {
+  const i64 rows = most_multiplies(context.target, fast) / std::max<i64>(multiplies_per_row, 1);
+  return std::clamp<i64>(rows / 128 * 128, 128, most_staged_rows(context.target));
 }
 
-const Kernel<Product>& fast_kernel(Type type, bool wide) {
-#define CHOOSE(name) \
-  if (type == Type::name) return wide ? kernel::matmul_wide_##name : kernel::matmul_narrow_##name;
-  HALOQ_FAST_TYPES(CHOOSE)
+Kernel<Product> fast_kernel(Target target, Type unpacker, Tokens size) {
+#define CHOOSE(name, type)                                                                                \
+  if (unpacker == type) {                                                                                 \
+    if (size == Tokens::Medium) return kernel::matmul_medium_##name.on(target);                           \
+    return (size == Tokens::Wide ? kernel::matmul_wide_##name : kernel::matmul_narrow_##name).on(target); \
+  }
+  HALOQ_UNPACKERS(CHOOSE)
 #undef CHOOSE
   throw std::invalid_argument("not a type of weights");
 }
 
-template <class Wanted>
-void launch_groups(Device& device, const Kernel<Product>& kernel, ProductShape shape, Product product,
-                   std::span<const Group> groups, Wanted wanted) {
-  Grid grid{0, tiles(product.weight.rows, shape.weight_rows), 0};
-  for (const Group& group : groups) {
-    if (!wanted(group)) continue;
-    if (grid.z == kGroupsPerLaunch) device.launch(kernel, std::exchange(grid, {0, grid.y, 0}), product);
-    product.groups[grid.z++] = group;
-    grid.x = std::max(grid.x, tiles(group.rows, shape.tokens));
+// Rows that are ready for a product. Those of experts come in groups.
+struct Staged {
+  View x;
+  const float* scales;
+  i64 tokens;
+  const GroupList* list = nullptr;
+};
+
+// All the matrices are of the kind of `weight`.
+void multiply(const Context& context, const Staged& staged, const View& weight, Tokens size,
+              std::span<const Matrix> matrices) {
+  const bool fast = staged.x.type == Type::F16;
+  const Type unpacker = unpacker_of(context, weight);
+  const ProductShape shape = fast ? product_shape(context.target, unpacker, size) : kExact;
+  const Kernel<Product> chosen = fast ? fast_kernel(context.target, unpacker, size) : kernel::matmul_exact;
+  const u32 block_runs = tiles(block_values(weight.type), 32);
+  Product product{staged.x,
+                  staged.scales,
+                  staged.list ? staged.list->groups : nullptr,
+                  u32(staged.tokens),
+                  weight.type,
+                  u32(weight.width / 32),
+                  block_runs,
+                  u32(row_bytes(weight.type, 32 * block_runs)),
+                  {}};
+  while (!matrices.empty()) {
+    const i64 count = std::min<i64>(matrices.size(), kMatricesPerLaunch);
+    std::ranges::copy(matrices.first(count), product.matrices);
+    const i64 weight_tiles =
+        tiles(std::ranges::max(matrices.first(count), {}, &Matrix::rows).rows, shape.weight_rows);
+    const Grid grid = staged.list ? Grid{weight_tiles, staged.list->most_groups, count}
+                                  : Grid{tiles(staged.tokens, shape.tokens), weight_tiles, count};
+    context.device.launch(chosen, grid, product);
+    matrices = matrices.subspan(count);
   }
-  device.launch(kernel, grid, product);
 }
 
-void multiply(Device& device, const Product& product, std::span<const Group> groups) {
-  if (product.x.type == Type::F32) {
-    return launch_groups(device, kernel::matmul_exact, kExact, product, groups,
-                         [](const Group&) { return true; });
-  }
-  i64 workgroups = 0;
-  for (const Group& group : groups) {
-    workgroups += tiles(group.rows, kWide.tokens) * tiles(product.weight.rows, kWide.weight_rows);
-  }
-  const auto wide = [&](const Group& group) {
-    return group.rows > kNarrow.tokens && workgroups >= kLeastWideWorkgroups;
-  };
-  launch_groups(device, fast_kernel(product.weight.type, true), kWide, product, groups, wide);
-  launch_groups(device, fast_kernel(product.weight.type, false), kNarrow, product, groups, std::not_fn(wide));
+void multiply_dense(const Context& context, const Staged& staged, const View& weight,
+                    std::span<const Matrix> matrices) {
+  i64 rows = 0;
+  for (const Matrix& matrix : matrices) rows += matrix.rows;
+  const i64 units = context.device.compute_units();
+  const Tokens size =
+      choose_tokens(context.target, units, unpacker_of(context, weight), 1, staged.tokens, rows);
+  multiply(context, staged, weight, size, matrices);
 }
 
-View matrix(Type type, i64 rows, i64 width) {
+Matrix matrix_of(const View& weight, const View& out, i64 first_row) {
+  return {weight.data, out.row<u8>(first_row), 0, u32(weight.rows), u32(weight.stride), u32(out.stride), 0};
+}
+
+// Stages x in as few turns as the workspace allows, and calls use(first row, staged rows) in each.
+template <class Use>
+void in_turns(const Context& context, const View& all, i64 width, bool fast, i64 outputs, Use use) {
+  const i64 parts = all.width / width;
+  View staged = staged_columns(fast, width), scales = columns_of(Type::F32, 1);
+  const i64 room =
+      share_workspace(context, std::max(most_rows(context, fast, outputs * width), parts), staged, scales);
+  if (room < parts) refuse_row();
+  for (i64 first = 0; first < all.rows; first += room / parts) {
+    View x = rows_of(all, first, std::min(room / parts, all.rows - first));
+    x.width = width;
+    context.device.launch(kernel::matmul_stage, {x.rows, parts},
+                          Stage{staged, scales.row(0), x, {}, {}, {}, 0});
+    use(first, Staged{staged, scales.row(0), x.rows});
+  }
+}
+
+View expert_matrix(Type type, i64 rows, i64 width) {
   return View{nullptr, rows, width, row_bytes(type, width), type};
 }
-
-// Walks the experts' pairs in runs that fit the workspace and one launch.
-class PairRuns {
- public:
-  explicit PairRuns(const Experts& op) : next_(op.groups), end_(op.groups + op.group_count) {}
-
-  // Returns the number of pairs taken. A group is cut only after a whole number of tiles, if there is room.
-  i64 take(i64 room) {
-    taken_.clear();
-    i64 rows = 0;
-    while (next_ != end_ && rows < room && std::ssize(taken_) < kGroupsPerLaunch) {
-      i64 count = std::min(next_->pairs - done_, room - rows);
-      const bool cut = done_ + count < next_->pairs;
-      if (cut && (rows > 0 || count >= kWide.tokens)) count -= count % kWide.tokens;
-      if (count > 0) taken_.push_back({next_->gate, next_->up, next_->down, count});
-      rows += count;
-      done_ += count;
-      if (cut) break;
-      ++next_;
-      done_ = 0;
-    }
-    return rows;
-  }
-
-  std::vector<Group> groups(const u8* ExpertGroup::* weights, const View& out) const {
-    std::vector<Group> groups;
-    i32 first = 0;
-    for (const ExpertGroup& group : taken_) {
-      groups.push_back({group.*weights, out.row<u8>(first), first, i32(group.pairs)});
-      first += group.pairs;
-    }
-    return groups;
-  }
-
- private:
-  const ExpertGroup* next_;
-  const ExpertGroup* const end_;
-  i64 done_ = 0;  // of the next group's pairs
-  std::vector<ExpertGroup> taken_;
-};
 
 }  // namespace
 
 void matmul(const Matmul& op, const Context& context) {
-  const i64 width = op.weight.width, parts = op.x.width / width, outputs = op.weight.rows / parts;
-  const bool fast = is_fast(context, op.weight.type, width);
-  View staged = staged_columns(fast, width), scales = columns_of(Type::F32, 1);
-  const i64 room =
-      share_workspace(context, std::max(most_rows(fast, outputs * width), parts), staged, scales);
-  if (room < parts) refuse_row();
-  const View weight = rows_of(op.weight, 0, outputs);
-  for (i64 first = 0; first < op.x.rows; first += room / parts) {
-    View x = rows_of(op.x, first, std::min(room / parts, op.x.rows - first));
-    x.width = width;
-    context.device.launch(kernel::matmul_stage, {x.rows, parts},
-                          Stage{staged, scales.row(0), x, {}, {}, {}, 0});
-    std::vector<Group> groups;
-    for (i64 part = 0; part < parts; ++part) {
-      groups.push_back({op.weight.row<u8>(part * outputs), op.out.row<u8>(first) + 4 * part * outputs,
-                        i32(part * x.rows), i32(x.rows)});
-    }
-    multiply(context.device, {op.out.stride, staged, scales.row(0), weight, {}}, groups);
-  }
+  const i64 parts = op.x.width / op.weight.width, outputs = op.weight.rows / parts;
+  in_turns(context, op.x, op.weight.width, is_fast(context, op.weight), outputs,
+           [&](i64 first, const Staged& staged) {
+             std::vector<Matrix> matrices;
+             for (i64 part = 0; part < parts; ++part) {
+               Matrix& matrix = matrices.emplace_back(
+                   matrix_of(rows_of(op.weight, part * outputs, outputs), op.out, first));
+               matrix.out += 4 * part * outputs;
+               matrix.first_token = part * staged.tokens;
+             }
+             multiply_dense(context, staged, op.weight, matrices);
+           });
 }
 
-void experts(const Experts& op, const Context& context) {
-  Device& device = context.device;
-  const i64 width = op.x.width, hidden_width = op.hidden_width;
-  View x =
-      staged_columns(is_fast(context, op.gate_type, width) && is_fast(context, op.up_type, width), width);
-  View hidden = staged_columns(is_fast(context, op.down_type, hidden_width), hidden_width);
+// Neighbours of one kind share a launch.
+void matmuls(const Matmuls& op, const Context& context) {
+  i64 count = 0, outputs = 0, fast = 0;
+  for (; count < kMostMatmuls && op.weights[count]; ++count) {
+    outputs += op.weights[count].rows;
+    fast += is_fast(context, op.weights[count]);
+  }
+  if (fast % count) {
+    for (i64 i = 0; i < count; ++i) matmul({op.outs[i], op.x, op.weights[i]}, context);
+    return;
+  }
+  const auto kind = [&](i64 i) { return std::pair(op.weights[i].type, unpacker_of(context, op.weights[i])); };
+  in_turns(context, op.x, op.x.width, fast, outputs, [&](i64 first, const Staged& staged) {
+    std::vector<Matrix> matrices;
+    for (i64 i = 0; i < count; ++i) {
+      matrices.push_back(matrix_of(op.weights[i], op.outs[i], first));
+      if (i + 1 < count && kind(i + 1) == kind(i)) continue;
+      multiply_dense(context, staged, op.weights[i], std::exchange(matrices, {}));
+    }
+  });
+}
+
+// The host does not know how the pairs fall, so grids are made for the most groups that there can be.
+void experts(const Experts& op, const Context& whole) {
+  if (op.out.rows == 0) return;
+  const i64 width = op.x.width, hidden_width = op.hidden_width, count = op.matrices.rows;
+  const View gates = expert_matrix(op.gate_type, hidden_width, width),
+             ups = expert_matrix(op.up_type, hidden_width, width);
+  const View downs = expert_matrix(op.down_type, width, hidden_width);
+  const bool fast_in = is_fast(whole, gates), fast_out = is_fast(whole, downs);
+
+  const i64 usual_pairs = tiles(op.pairs.rows, count),
+            busy = std::min(count, tiles(op.out.rows, usual_pairs));
+  const Type unpacker = unpacker_of(whole, gates);
+  const Tokens size = choose_tokens(whole.target, whole.device.compute_units(), unpacker, busy, usual_pairs,
+                                    2 * hidden_width);
+  const i64 fast_tokens = product_shape(whole.target, unpacker, size).tokens;
+  const i64 tokens = std::min(fast_in ? fast_tokens : kExact.tokens, fast_out ? fast_tokens : kExact.tokens);
+  const auto most_groups = [&](i64 rows) { return std::min(rows, rows / tokens + count); };
+
+  Context context = whole;
+  Group* groups = reinterpret_cast<Group*>(context.reserve(most_groups(op.out.rows) * sizeof(Group)));
+  View x = staged_columns(fast_in, width), hidden = staged_columns(fast_out, hidden_width);
   View gate = columns_of(Type::F32, hidden_width), up = gate, row_scales = columns_of(Type::F32, 1);
-  const i64 room = share_workspace(context, most_rows(!context.exact, width * hidden_width), x, hidden, gate,
-                                   up, row_scales);
+  const i64 room = share_workspace(context, most_rows(context, fast_in, width * hidden_width), x, hidden,
+                                   gate, up, row_scales);
   float* scales = row_scales.row(0);
-  PairRuns runs(op);
-  for (i64 first = 0, rows; (rows = runs.take(room)) > 0; first += rows) {
-    const View pairs = rows_of(op.pairs, first, rows), out = rows_of(op.out, first, rows);
-    device.launch(kernel::matmul_stage, {rows}, Stage{x, scales, op.x, pairs, op.weights, {}, 0});
-    multiply(device, {gate.stride, x, scales, matrix(op.gate_type, hidden_width, width), {}},
-             runs.groups(&ExpertGroup::gate, gate));
-    multiply(device, {up.stride, x, scales, matrix(op.up_type, hidden_width, width), {}},
-             runs.groups(&ExpertGroup::up, up));
-    device.launch(kernel::experts_stage_hidden, {rows},
-                  Stage{hidden, scales, gate, pairs, op.weights, up, op.limit});
-    multiply(device, {out.stride, hidden, scales, matrix(op.down_type, width, hidden_width), {}},
-             runs.groups(&ExpertGroup::down, out));
+  const auto role = [](u32 which, const View& weight, const View& out, i64 first_row) {
+    Matrix matrix = matrix_of(weight, out, first_row);
+    matrix.role = which;
+    return matrix;
+  };
+  const i64 step = tiles(op.out.rows, tiles(op.out.rows, room));
+  for (i64 first = 0; first < op.out.rows; first += step) {
+    const i64 rows = std::min(step, op.out.rows - first);
+    const View pairs = rows_of(op.pairs, op.first + first, rows);
+    const GroupList list{Stage{x, scales, op.x, pairs, op.weights, {}, 0},
+                         op.matrices,
+                         op.starts.row<u32>(0),
+                         groups,
+                         u32(op.first + first),
+                         u32(tokens),
+                         u32(most_groups(rows))};
+    context.device.launch(kernel::experts_stage, {rows + 1}, list);
+    const Matrix inward[] = {role(0, gates, gate, 0), role(1, ups, up, 0)},
+                 outward[] = {role(2, downs, op.out, first)};
+    const bool alike = op.gate_type == op.up_type;
+    multiply(context, {x, scales, rows, &list}, gates, size, std::span(inward).first(alike ? 2 : 1));
+    if (!alike) multiply(context, {x, scales, rows, &list}, ups, size, std::span(inward).last(1));
+    context.device.launch(kernel::experts_stage_hidden, {rows},
+                          Stage{hidden, scales, gate, pairs, op.weights, up, op.limit});
+    multiply(context, {hidden, scales, rows, &list}, downs, size, outward);
   }
 }
 

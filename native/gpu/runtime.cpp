@@ -135,6 +135,16 @@ class Cuda final : public LoadedRuntime {
   int launch(void* function, Grid grid, unsigned threads, unsigned shared_bytes, void* stream,
              const void* arguments, std::size_t) const override {
     void* parameters[] = {const_cast<void*>(arguments)};
+    if (overlaps_launches) {
+      CudaLaunchAttribute overlap{kMayOverlapLastKernel, {1}};
+      const CudaLaunch settings{{unsigned(grid.x), unsigned(grid.y), unsigned(grid.z)},
+                                {threads, 1, 1},
+                                shared_bytes,
+                                stream,
+                                &overlap,
+                                1};
+      return cuLaunchKernelEx(&settings, function, parameters, nullptr);
+    }
     return launch_kernel(function, grid.x, grid.y, grid.z, threads, 1, 1, shared_bytes, stream, parameters,
                          nullptr);
   }

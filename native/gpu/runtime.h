@@ -61,6 +61,7 @@
   X(cuModuleLoadDataEx, void** module, const void* image, unsigned count, int* options, void** values) \
   X(cuFuncGetAttribute, int* value, int attribute, void* function)                                     \
   X(cuFuncSetAttribute, void* function, int attribute, int value)                                      \
+  X(cuLaunchKernelEx, const void* settings, void* function, void** parameters, void** extra)           \
   X(cuMemcpyHtoDAsync_v2, void* to, const void* from, std::size_t bytes, void* stream)                 \
   X(cuMemcpyDtoHAsync_v2, void* to, void* from, std::size_t bytes, void* stream)
 
@@ -84,6 +85,19 @@ constexpr int kHipComputeUnits = 63, kHipSharedBytes = 74;
 constexpr int kCudaComputeUnits = 16, kCudaMajor = 75, kCudaMinor = 76, kCudaSharedBytes = 97;
 constexpr int kStaticSharedBytes = 1, kMostDynamicSharedBytes = 8;
 constexpr int kJitErrorLog = 5, kJitErrorLogBytes = 6;
+constexpr int kMayOverlapLastKernel = 6;
+
+struct CudaLaunchAttribute {
+  int kind;
+  alignas(8) int value[16];
+};
+
+struct CudaLaunch {
+  unsigned grid[3], threads[3], shared_bytes;
+  void* stream;
+  CudaLaunchAttribute* attributes;
+  unsigned attribute_count;
+};
 
 enum class Vendor { Amd, Nvidia };
 
@@ -136,6 +150,8 @@ class Runtime {
   HALOQ_COMMON_CALLS(DECLARE)
 #undef DECLARE
 
+  // Only for kernels that wait for the last one themselves, as Hopper's do.
+  mutable bool overlaps_launches = false;
   Vendor vendor = Vendor::Amd;
   unsigned register_flags = kHostMapped;
   int compute_units = 0;

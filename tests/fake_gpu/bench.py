@@ -25,11 +25,15 @@ _COMMON = (
     *("-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno"),
 )
 _SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-# For each engine: its folder, and its compiler options.
+_AMD = ("-DSHIM_TARGET=Gfx1151", f"-I{NATIVE / 'gpu/targets/gfx1151'}")
+_NVIDIA = ("-DSHIM_NVIDIA", f"-I{NATIVE / 'gpu/targets/nvidia'}")
+# For each engine: its folder, its compiler options, and those that the kernels need besides.
 _ENGINES = {
-    "shim": ("shim", ("-O2",)),
-    "asan": ("shim", ("-O1", "-g1", *_SANITIZERS)),
-    "machine": ("machine", ("-O2", "-ftree-vectorize")),
+    "shim": ("shim", ("-O2",), _AMD),
+    "asan": ("shim", ("-O1", "-g1", *_SANITIZERS), _AMD),
+    "sm_80": ("shim", ("-O2",), ("-DSHIM_TARGET=Sm80", *_NVIDIA)),
+    "sm_90a": ("shim", ("-O2", "-DFAKE_HOPPER"), ("-DSHIM_TARGET=Sm90", *_NVIDIA)),
+    "machine": ("machine", ("-O2",), ("-ftree-vectorize",)),
 }
 
 
@@ -53,7 +57,7 @@ def nvidia_environment(root: Path, gpus=((89, 24 * 2**30),)):
     (root / "nvidia-gpus").write_text("".join(f"{kind} {size} {size}\n" for kind, size in gpus))
     for index in range(len(gpus)):
         (root / f"dev/nvidia{index}").touch()
-    for name, target in (("libcuda.so.1", library("shim")), ("libnvidia-ml.so.1", _nvml())):
+    for name, target in (("libcuda.so.1", library("sm_80")), ("libnvidia-ml.so.1", _nvml())):
         (root / "usr/lib" / name).unlink(missing_ok=True)
         (root / "usr/lib" / name).symlink_to(target)
     return {"HALOQ_GPU_ROOT": str(root)}
@@ -65,12 +69,13 @@ def _nvml():
     return _built("libnvidia-ml.so", [source], options, lambda out: _compiler(*options, source, "-o", out))
 
 
-def backend(engine, exact=False, code_object=None, stall_seconds=600, name="hip", **options):
+def backend(engine, exact=False, code_object=None, stall_seconds=600, **options):
     """Straight on the stand-in, with no lock, check or probe."""
     code_object = code_object or code_object_path()
     if engine == "machine":
         os.environ["FAKE_GPU_PROGRAMS"] = str(programs(code_object))
-    address = PCI_ADDRESS if name == "hip" else UUID
+    name, address = ("cuda", UUID) if engine.startswith("sm_") else ("hip", PCI_ADDRESS)
+    options["hopper_code"] = engine == "sm_90a"
     return GpuBackend(
         name, str(library(engine)), code_object.read_bytes(), address, exact, stall_seconds, **options
     )
@@ -95,28 +100,25 @@ def write_driver_files(root: Path, memory_bytes, target=110501):
 
 @cache
 def library(engine):
-    folder, options = _ENGINES[engine]
-    sources = [*HERE.glob("runtime/*.cpp"), *HERE.glob(f"{folder}/*.cpp")]
-    headers = [
-        *HERE.glob("runtime/*.h"),
-        *HERE.glob(f"{folder}/*.h"),
-        *sorted(NATIVE.glob("formats/**/*.h")),
-        NATIVE / "gpu/runtime.h",
-    ]
+    folder, options, for_kernels = _ENGINES[engine]
+    runtime, sources = sorted(HERE.glob("runtime/*.cpp")), sorted(HERE.glob(f"{folder}/*.cpp"))
+    runtime_headers = [*HERE.glob("runtime/*.h"), *NATIVE.glob("formats/**/*.h"), NATIVE / "gpu/runtime.h"]
+    headers = [*runtime_headers, *HERE.glob(f"{folder}/*.h")]
+    headers += [NATIVE / "gpu/kernels.h", *NATIVE.glob("*.h")]
     if folder == "shim":
-        sources += NATIVE.glob("gpu/kernels/*.hip")
-        headers += [*NATIVE.glob("gpu/kernels/*.h"), NATIVE / "gpu/kernels.h", NATIVE / "operations.h"]
+        sources += sorted(NATIVE.glob("gpu/kernels/*.hip"))
+        headers += [*NATIVE.glob("gpu/kernels/*.h"), *NATIVE.glob("gpu/targets/**/*.h")]
     options = (*_COMMON, *options)
 
     def compile_one(source):
+        own, needed = (options, runtime_headers) if source in runtime else ((*options, *for_kernels), headers)
         includes = (f"-I{path}" for path in (HERE, NATIVE, HERE / "shim"))
-        command = (*options, *includes, "-c", "-x", "c++", source)
-        return _built(
-            f"{source.stem}.o", [source, *headers], options, lambda out: _compiler(*command, "-o", out)
-        )
+        command = (*includes, *own, "-c", "-x", "c++", source)
+        key = [option.replace(str(NATIVE), "") for option in own]
+        return _built(f"{source.stem}.o", [source, *needed], key, lambda out: _compiler(*command, "-o", out))
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_one, sorted(sources)))
+        objects = list(pool.map(compile_one, [*runtime, *sources]))
     link = (*options, "-shared", *objects)
     return _built(f"libamdhip64-{engine}.so", objects, options, lambda out: _compiler(*link, "-o", out))
 

@@ -89,10 +89,11 @@ def count_experts(backend, sizes):
     o, pairs = Operands(backend), sum(sizes)
     arena = backend.allocate_arena(len(sizes) * EXPERT_BYTES)
     parts = np.arange(3) * HIDDEN_WIDTH * row_bytes(Type.IQ2_XXS, WIDTH)
-    groups = np.column_stack([arena.address + np.arange(len(sizes))[:, None] * EXPERT_BYTES + parts, sizes])
+    matrices = o.addresses(arena.address + np.arange(len(sizes))[:, None] * EXPERT_BYTES + parts)
     out, x, weights = (o.empty(Type.F32, pairs, width) for width in (WIDTH, WIDTH, 1))
-    listed = o.tensor(np.arange(pairs))
-    return count(backend, backend.experts, out, x, weights, listed, groups, HIDDEN_WIDTH, EXPERT_TYPES, 10)
+    listed, _, starts = o.grouped(np.arange(len(sizes)).repeat(sizes)[:, None], len(sizes))
+    arguments = out, x, weights, listed, starts, matrices, 0, HIDDEN_WIDTH, *EXPERT_TYPES, 10
+    return count(backend, backend.experts, *arguments)
 
 
 def expert_sizes(tokens, experts):

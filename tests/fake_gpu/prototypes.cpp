@@ -22,7 +22,7 @@ struct Plain<unsigned long long> {
 template <class T>
 struct Plain<T*> {
   using Target = std::conditional_t<std::is_class_v<T>, void, T>;  // a handle
-  using type = typename Plain<Target>::type*;
+  using type = typename Plain<std::remove_const_t<Target>>::type*;
 };
 
 template <class... Ours, class Result, class... Theirs>
@@ -49,6 +49,11 @@ constexpr bool is_newest(std::string_view ours, std::string_view newest) {
   CHECK(cuda, __VA_ARGS__) static_assert(is_newest(#cuda, EXPANDED(cuda)), #cuda);
 HALOQ_COMMON_CALLS(CHECK_COMMON)
 HALOQ_CUDA_CALLS(CHECK_CUDA)
+static_assert(sizeof(CudaLaunch) == sizeof(CUlaunchConfig) &&
+              offsetof(CudaLaunch, attribute_count) == offsetof(CUlaunchConfig, numAttrs));
+static_assert(sizeof(CudaLaunchAttribute) == sizeof(CUlaunchAttribute) &&
+              offsetof(CudaLaunchAttribute, value) == offsetof(CUlaunchAttribute, value));
+static_assert(kMayOverlapLastKernel == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 
 static_assert(kErrorOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY && kErrorNotReady == CUDA_ERROR_NOT_READY);
 static_assert(kStreamNonBlocking == CU_STREAM_NON_BLOCKING && kEventWithoutTiming == CU_EVENT_DISABLE_TIMING);

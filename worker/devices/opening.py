@@ -20,8 +20,11 @@ _log = logging.getLogger(__name__)
 _gpu.error_type = BackendError
 
 _RUNTIME_BYTES = 352 * 2**20  # an allowance for the runtime's libraries, queues and signals
+_WORKSPACE_BYTES = 128 * 2**20
+_CARD_WORKSPACE_BYTES = 320 * 2**20  # a discrete card needs more rows in a launch to be busy
 # What the back end holds besides its buffers.
-OVERHEAD_BYTES = GpuBackend.workspace_bytes() + _RUNTIME_BYTES
+OVERHEAD_BYTES = _WORKSPACE_BYTES + GpuBackend.staging_bytes() + _RUNTIME_BYTES
+CARD_OVERHEAD_BYTES = OVERHEAD_BYTES + _CARD_WORKSPACE_BYTES - _WORKSPACE_BYTES
 
 # No launch should take a second. Paging and compaction pause the GPU for some seconds.
 _STALL_SECONDS = 60.0
@@ -48,8 +51,12 @@ def connect(choice: BackendChoice, exact: bool) -> GpuBackend:
     """A back end that nothing has checked."""
     assert choice.gpu and choice.runtime
     hold_gpu(choice.gpu)
-    code = code_object_path(choice.gpu).read_bytes()
-    return GpuBackend(choice.name, choice.runtime, code, choice.gpu.address, exact, _stall_seconds())
+    path, workspace_bytes = (
+        code_object_path(choice.gpu),
+        _CARD_WORKSPACE_BYTES if choice.gpu.discrete else _WORKSPACE_BYTES,
+    )
+    gpu = choice.name, choice.runtime, path.read_bytes(), choice.gpu.address
+    return GpuBackend(*gpu, exact, _stall_seconds(), workspace_bytes, hopper_code=path.stem == "sm_90a")
 
 
 def check_kernels(choice: BackendChoice) -> dict[str, tuple[float, float]]:

@@ -23,6 +23,7 @@ from haloq.worker.files.copies import match_copies
 from haloq.worker.files.folders import cache_folder
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.files.layouts.vision import open_vision, read_vision, warn_of_other_revision
+from haloq.worker.layers.batch import tile_rows_for
 from haloq.worker.layers.model import Resources
 from haloq.worker.layers.scratch import Scratch
 from haloq.worker.layers.vision.inputs import ImageInputs
@@ -61,12 +62,13 @@ def open_engine(
     digest, choice = gguf.digest(), choose_backend(settings)
     copies = match_copies(gguf, settings.model_copies)
     log.info("Computing on the %s back end: %s.", choice.name, choice.reason)
-    needs = needs_of(layout, not packed_state, vision)
+    tile_rows = tile_rows_for(discrete=bool(choice.gpu and choice.gpu.discrete))
+    needs = needs_of(layout, not packed_state, vision, tile_rows)
     offer_to_oom_killer()
     if choice.gpu:
         hold_gpu(choice.gpu)  # first, or another engine's memory would pass for a lack of it
     reading = read_memory(choice.gpu).capped(settings.memory_bytes, settings.gpu_memory_bytes)
-    planned = plan(layout, needs, reading, settings, workspace_bytes(reading.on_gpu, settings))
+    planned = plan(layout, needs, reading, settings, workspace_bytes(reading, settings))
     watch = TwoPoolWatch(planned) if planned.host else MemoryWatch(planned, choice.gpu)
     counters = counters or Counters()
     counters.ledger_bytes = planned.ledger
@@ -85,7 +87,9 @@ def open_engine(
     footprint = Footprint(planned, watch, backend, cache)
     rows = max(planned.sweep_tokens, planned.max_sequences)
     scratch = Scratch(backend, needs.device_scratch_bytes(rows, planned.max_sequences, planned.context))
-    resources = Resources(backend, weights, scratch, footprint.pages, cache, counters, packed_state, images)
+    resources = Resources(
+        backend, weights, scratch, footprint.pages, cache, counters, packed_state, images, tile_rows
+    )
     model = FAMILIES[layout.architecture].model(layout, resources)
     interludes = None
     if sizes := interlude_sizes(settings, planned.sweep_tokens, planned.max_sequences):
@@ -117,8 +121,9 @@ def preview_plan(settings: EngineSettings, memory_bytes: int | None, gpu_bytes: 
     gguf = open_gguf(settings.model, header_only=True)
     layout, vision_file = read_layout(gguf), open_vision(gguf, settings.vision, header_only=True)
     reading = _imagined_reading(settings, memory_bytes, gpu_bytes)
-    needs = needs_of(layout, settings.exact, read_vision(vision_file, layout) if vision_file else None)
-    return plan(layout, needs, reading, settings, workspace_bytes(reading.on_gpu, settings))
+    vision = read_vision(vision_file, layout) if vision_file else None
+    needs = needs_of(layout, settings.exact, vision, tile_rows_for(reading.discrete))
+    return plan(layout, needs, reading, settings, workspace_bytes(reading, settings))
 
 
 def _imagined_reading(settings: EngineSettings, memory_bytes: int | None, gpu_bytes: int | None) -> Reading:
@@ -139,8 +144,10 @@ def _imagined_reading(settings: EngineSettings, memory_bytes: int | None, gpu_by
     return replace(reading, gpu_bytes=gpu_bytes, on_gpu=gpu is not None or gpu_bytes is not None)
 
 
-def workspace_bytes(on_gpu: bool, settings: EngineSettings) -> int:
-    return opening.OVERHEAD_BYTES if on_gpu else CpuBackend.workspace_bytes(_threads(settings))
+def workspace_bytes(reading: Reading, settings: EngineSettings) -> int:
+    if reading.discrete:
+        return opening.CARD_OVERHEAD_BYTES
+    return opening.OVERHEAD_BYTES if reading.on_gpu else CpuBackend.workspace_bytes(_threads(settings))
 
 
 def sweep_cost_in_steps(planned: Plan) -> float:

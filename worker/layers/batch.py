@@ -1,9 +1,10 @@
 """The rows of one pass through a model: stretches of many sequences, packed together and cut into tiles."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +15,25 @@ from haloq.worker.layers.image import Image
 from haloq.worker.memory.pages import State
 
 TILE_ROWS = 512
+# Fewer rows leave most of a large card idle in a product with a small matrix.
+_CARD_TILE_ROWS = 4096
 
 # What a layer needs to know of a tile's rows. Equal functions are taken to give equal values.
 Input = Callable[["Tile"], NDArray[Any]]
+
+
+def tile_rows_for(discrete: bool) -> int:
+    return _CARD_TILE_ROWS if discrete else TILE_ROWS
+
+
+class ByPosition(ABC):
+    """An `Input` that depends on the rows' positions alone, and so can be computed a step ahead."""
+
+    @abstractmethod
+    def at(self, positions: NDArray[np.int32]) -> NDArray[Any]: ...
+
+    def __call__(self, tile: "Tile") -> NDArray[Any]:
+        return self.at(tile.positions)
 
 
 @dataclass(eq=False)
@@ -34,8 +51,7 @@ class Segment:
     error: RequestError | None = None  # why the pass itself cancelled it
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     segment: Segment
     start: int
     stop: int
@@ -57,7 +73,7 @@ class Tile:
         self.lengths = np.array([piece.rows for piece in pieces], np.int32)
         self.rows = int(self.lengths.sum())
         self.inputs: dict[Input, NDArray[Any]] = {}
-        self.page_addresses: NDArray[np.int64] | None = None  # the model keeps them here for all its layers
+        self.one_row_each = self.rows == len(pieces)
 
     @cached_property
     def starts(self) -> NDArray[np.int32]:
@@ -69,6 +85,8 @@ class Tile:
 
     @cached_property
     def positions(self) -> NDArray[np.int32]:
+        if self.one_row_each:
+            return np.array([piece.start for piece in self.pieces], np.int32)
         return np.concatenate([np.arange(piece.start, piece.stop, dtype=np.int32) for piece in self.pieces])
 
     @cached_property
@@ -85,17 +103,17 @@ class Tile:
 
 
 class Batch:
-    def __init__(self, pieces: list[Piece]) -> None:
-        self.pieces = pieces
+    def __init__(self, pieces: list[Piece], tile_rows: int = TILE_ROWS) -> None:
+        self.pieces, self._tile_rows = pieces, tile_rows
         self.rows = sum(piece.rows for piece in pieces)
 
     @classmethod
-    def of(cls, segments: Iterable[Segment]) -> "Batch":
-        return cls([Piece(segment, segment.start, segment.stop, 0) for segment in segments]).packed()
+    def of(cls, segments: Iterable[Segment], tile_rows: int = TILE_ROWS) -> "Batch":
+        return cls(_packed((segment, segment.start, segment.stop) for segment in segments), tile_rows)
 
     @cached_property
     def tiles(self) -> list[Tile]:
-        return self.cut(TILE_ROWS)
+        return [Tile(self.pieces)] if 0 < self.rows <= self._tile_rows else self.cut(self._tile_rows)
 
     def cut(self, tile_rows: int) -> list[Tile]:
         tiles: list[list[Piece]] = []
@@ -119,15 +137,31 @@ class Batch:
                 cut = min(max(position_of(piece.segment), piece.start), piece.stop)
                 before += [piece.part(piece.start, cut)] if cut > piece.start else []
                 after += [piece.part(cut, piece.stop)] if cut < piece.stop else []
-        return Batch(before), Batch(after)
+        return Batch(before, self._tile_rows), Batch(after, self._tile_rows)
 
     def with_logits(self) -> "Batch":
         return self.split(lambda segment: segment.first_logit)[1]
 
     def packed(self) -> "Batch":
         """The same rows, numbered without gaps."""
-        pieces, row = [], 0
-        for piece in self.pieces:
-            pieces.append(Piece(piece.segment, piece.start, piece.stop, row))
-            row += piece.rows
-        return Batch(pieces)
+        return Batch(_packed(piece[:3] for piece in self.pieces), self._tile_rows)
+
+
+def _packed(stretches: Iterable[tuple[Segment, int, int]]) -> list[Piece]:
+    pieces, row = [], 0
+    for segment, start, stop in stretches:
+        pieces.append(Piece(segment, start, stop, row))
+        row += stop - start
+    return pieces
+
+
+def starts_of(tile: Tile) -> NDArray[np.int32]:
+    return tile.starts
+
+
+def owners_of(tile: Tile) -> NDArray[np.int32]:
+    return tile.owners
+
+
+def positions_of(tile: Tile) -> NDArray[np.int32]:
+    return tile.positions

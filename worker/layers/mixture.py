@@ -1,7 +1,8 @@
 """The routed experts of one layer, over all the rows of a pass, so that each expert is read once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,18 +10,21 @@ from numpy.typing import NDArray
 
 from haloq.native import Scoring, Tensor, Type
 from haloq.worker.files.layouts import Layout
-from haloq.worker.layers.batch import Tile
+from haloq.worker.layers.batch import TILE_ROWS, Tile
 from haloq.worker.layers.model import Model
 from haloq.worker.layers.passes import Pass
 from haloq.worker.memory.experts.cache import ExpertCache
 
-# A pair is one choice of one row. The experts' outputs are held for this many at a time.
-_PAIRS = 2048
-
 
 def mixture_scratch_bytes(layout: Layout, tokens: int) -> int:
     pairs = tokens * layout.experts_used
-    return min(pairs, _PAIRS) * (layout.width * 4 + 64) + pairs * 32
+    held = min(pairs, _held_pairs(layout, TILE_ROWS))
+    return held * layout.width * 4 + pairs * 8 + layout.expert_count * 28 + 2048
+
+
+def _held_pairs(layout: Layout, tile_rows: int) -> int:
+    """A pair is one choice of one row. The experts' outputs are held for this many at a time."""
+    return tile_rows * min(layout.experts_used, 4)
 
 
 class Routing(NamedTuple):
@@ -30,6 +34,21 @@ class Routing(NamedTuple):
     weights: Tensor
 
 
+class _Work(NamedTuple):
+    """One layer's operands. A place is where a pair stands when they are sorted by expert."""
+
+    layer: int
+    total: Tensor
+    x: Tensor
+    weights: Tensor
+    limit: float
+    pairs: Tensor
+    places: Tensor
+    starts: Tensor
+    outputs: Tensor
+    some_matrices: Tensor  # of the streamed experts that are ready
+
+
 class Mixture:
     """A row's experts are added in ascending order, whichever were in memory first."""
 
@@ -37,6 +56,8 @@ class Mixture:
         self._model, self._cache, self._scoring, self._factor = model, cache, scoring, factor
         self._backend, self._scratch = model.backend, model.scratch
         self._hidden_width, self._used = model.layout.feed_forward_width, model.layout.experts_used
+        self._experts = model.layout.expert_count
+        self._held_pairs = _held_pairs(model.layout, model.tile_rows)
         self._types = {
             layer: (Type[gate.type], Type[up.type], Type[down.type])
             for layer, (gate, up, down) in model.layout.experts.items()
@@ -67,65 +88,70 @@ class Mixture:
             self._backend.route(ids, weights, logits, None, None, self._scoring, self._factor, False)
 
     def add(self, total: Tensor, run: Pass, layer: int, x: Tensor, routing: Routing, limit: float) -> None:
-        backend, scratch = self._backend, self._scratch
-        choices = backend.download(routing.ids).reshape(-1)
-        by_expert = choices.argsort(kind="stable").astype(np.int32)
-        counts = np.bincount(choices)
+        """With every expert resident, the host never learns which were chosen."""
+        take, table, count = self._scratch.take, self._model.expert_table, x.rows * self._used
+        assert table
+        with self._scratch.scope():
+            work = _Work(
+                *(layer, total, x, routing.weights, limit),
+                pairs=take(count, 1, Type.I32),
+                places=take(x.rows, self._used, Type.I32),
+                starts=take(1, self._experts + 1, Type.I32),
+                outputs=take(min(count, self._held_pairs), x.width),
+                some_matrices=take(self._experts, 3, Type.I64),
+            )
+            tally = table.tallies[layer] if table.complete() else None
+            self._backend.group_pairs(work.pairs, work.places, work.starts, routing.ids, tally)
+            for first in range(0, count, self._held_pairs):
+                if first:
+                    run.pulse()
+                if not table.complete():
+                    # A recording must not keep this pass, and its prompts, alive.
+                    pulse = run.pulse if run.is_sweep else None
+                    return self._model.replayer.on_host(partial(self._stream, work, first, pulse))
+                stop = min(first + self._held_pairs, count)
+                self._compute(work, table.matrices[layer], first, stop)
+                self._add_outputs(work, first, stop)
+
+    def _stream(self, work: _Work, first: int, pulse: Callable[[], None] | None) -> None:
+        """The places from `first` on, as their experts come. Only a sweep has a pulse."""
+        starts = self._backend.download(work.starts)[0].clip(first)
+        counts = np.diff(starts)
         experts = counts.nonzero()[0]
         # If all the outputs can be held, the experts may run as they come and be added afterwards.
-        in_order = len(choices) > _PAIRS
-
-        def compute(
-            first: int, pairs: NDArray[np.int32], addresses: NDArray[np.int64], sizes: NDArray[np.intp]
-        ) -> None:
-            groups = np.empty((len(sizes), 4), np.int64)
-            groups[:, :3], groups[:, 3] = addresses, sizes
-            out, types = outputs.slice(first, first + len(pairs)), self._types[layer]
-            with scratch.scope():
-                listed = scratch.put(pairs)
-                backend.experts(out, x, routing.weights, listed, groups, self._hidden_width, types, limit)
-
-        def add_outputs(pairs: NDArray[np.int32]) -> None:
-            moves = np.empty((len(pairs), 2), np.int32)
-            moves[:, 1] = order = pairs.argsort()
-            moves[:, 0] = pairs[order] // self._used
-            with scratch.scope():
-                backend.add_rows(total, outputs, scratch.put(moves))
-
-        groups = self._cache.stream(layer, experts, counts[experts], in_order=in_order, sweep=run.is_sweep)
-        with scratch.scope(), closing(groups):
-            outputs = scratch.take(min(len(choices), _PAIRS), x.width)
-            held: list[NDArray[np.int32]] = []
+        in_order = work.pairs.rows > self._held_pairs
+        groups = self._cache.stream(
+            work.layer, experts, counts[experts], in_order=in_order, sweep=bool(pulse)
+        )
+        with closing(groups):
             for ready, addresses in groups:
-                sizes = counts[ready]
-                pairs = by_expert if len(ready) == len(experts) else _pairs_of(ready, counts, by_expert)
+                matrices = np.zeros((self._experts, 3), np.int64)
+                matrices[ready] = addresses
+                self._backend.upload(work.some_matrices, matrices)
                 if not in_order:
-                    compute(sum(map(len, held)), pairs, addresses, sizes)
-                    held.append(pairs)
+                    self._compute(work, work.some_matrices, 0, work.pairs.rows)
                     continue
-                for first, stop, shares in _batches(sizes):
-                    compute(0, pairs[first:stop], addresses[shares > 0], shares[shares > 0])
-                    add_outputs(pairs[first:stop])
-                    run.pulse()
-            if held:
-                add_outputs(np.concatenate(held))
+                for start, stop in _stretches(int(starts[ready[0]]), starts[ready + 1], self._held_pairs):
+                    self._compute(work, work.some_matrices, start, stop)
+                    self._add_outputs(work, start, stop)
+                    if pulse:
+                        pulse()
+        if not in_order:
+            self._add_outputs(work, 0, work.pairs.rows)
+
+    def _compute(self, work: _Work, matrices: Tensor, first: int, stop: int) -> None:
+        out, sorting = work.outputs.slice(0, stop - first), (work.pairs, work.starts)
+        shape = self._hidden_width, *self._types[work.layer]
+        self._backend.experts(out, work.x, work.weights, *sorting, matrices, first, *shape, work.limit)
+
+    def _add_outputs(self, work: _Work, first: int, stop: int) -> None:
+        self._backend.add_experts(work.total, work.outputs.slice(0, stop - first), work.places, first)
 
 
-def _pairs_of(
-    experts: NDArray[np.integer], counts: NDArray[np.intp], by_expert: NDArray[np.int32]
-) -> NDArray[np.int32]:
-    stops = counts.cumsum()[experts].tolist()
-    return np.concatenate(
-        [by_expert[stop - size : stop] for stop, size in zip(stops, counts[experts].tolist(), strict=True)]
-    )
-
-
-def _batches(sizes: NDArray[np.intp]) -> Iterator[tuple[int, int, NDArray[np.intp]]]:
-    """Stretches of at most `_PAIRS` pairs, cut between experts where possible, with each expert's share."""
-    stops = sizes.cumsum()
-    first = 0
+def _stretches(first: int, stops: NDArray[np.int32], most: int) -> Iterator[tuple[int, int]]:
+    """Of at most so many places, cut where an expert stops if that is possible."""
     while first < stops[-1]:
-        fitting = stops[(stops > first) & (stops <= first + _PAIRS)]
-        stop = int(fitting[-1]) if len(fitting) else first + _PAIRS
-        yield first, stop, stops.clip(first, stop) - (stops - sizes).clip(first, stop)
+        fitting = stops[(stops > first) & (stops <= first + most)]
+        stop = int(fitting[-1]) if len(fitting) else first + most
+        yield first, stop
         first = stop

@@ -1,7 +1,7 @@
 """What every model family has in common: a pass over a batch, layer by layer, and the tools for it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
@@ -11,8 +11,11 @@ from numpy.typing import NDArray
 
 from haloq.native import Backend, Tensor, Type
 from haloq.worker.files.layouts import Layout
-from haloq.worker.layers.batch import TILE_ROWS, Batch, Input, Segment, Tile
+from haloq.worker.layers.batch import TILE_ROWS, Batch, Input, Segment, Tile, owners_of, starts_of
+from haloq.worker.layers.expert_table import ExpertTable, expert_table_bytes
+from haloq.worker.layers.page_tables import PageTables
 from haloq.worker.layers.passes import AllCancelledError, Pass
+from haloq.worker.layers.replay import Replayer, input_bytes
 from haloq.worker.layers.scratch import Scratch
 from haloq.worker.layers.vision.inputs import ImageInputs
 from haloq.worker.memory.counters import Counters
@@ -39,6 +42,15 @@ class Resources:
     counters: Counters
     packed_state: bool
     images: ImageInputs | None = None
+    tile_rows: int = TILE_ROWS
+
+
+@dataclass(frozen=True)
+class _TokenIds:
+    copies: int
+
+    def __call__(self, tile: Tile) -> NDArray[np.int32]:
+        return np.maximum(tile.tokens, 0).repeat(self.copies)
 
 
 class Model(ABC, Generic[L]):
@@ -62,6 +74,12 @@ class Model(ABC, Generic[L]):
                 _, layer, part = name.split(".", 2)
                 self.blocks[int(layer)][part] = tensor
         self.state_shape = self.shape_of_state(layout, resources.packed_state)
+        self.replayer = Replayer(self.backend, self.scratch)
+        self.expert_table = resources.experts and ExpertTable(
+            self.backend, self.scratch, layout, resources.experts
+        )
+        self._tables = PageTables(self.pages, self.state_shape)
+        self.tile_rows = resources.tile_rows
 
     @staticmethod
     @abstractmethod
@@ -91,19 +109,47 @@ class Model(ABC, Generic[L]):
         They lie in scratch, and last until the next are asked for. Between tiles, `pulse` hears the share
         that is done. It may cancel segments, whose states are then of no use.
         """
-        run = Pass(self.backend, self.scratch, Batch.of(segments), is_sweep, pulse)
+        batch = Batch.of(segments, self.tile_rows)
         with self.scratch.scope(), suppress(AllCancelledError):
-            residual = self.run_layers(run)
-            for tile in run.batch.with_logits().cut(LOGIT_ROWS):
-                with self.scratch.scope():
-                    yield tile, self.logits(*(run.gather(tile, x) for x in residual))
+            if not is_sweep and self._replays(batch):
+                yield batch.tiles[0], self._replay(batch, pulse)
+            else:
+                run = Pass(self.backend, self.scratch, batch, is_sweep, pulse)
+                residual = self.run_layers(run)
+                for tile in run.batch.with_logits().cut(LOGIT_ROWS):
+                    with self.scratch.scope():
+                        yield tile, self.logits(*(run.gather(tile, x) for x in residual))
+        if self.expert_table:
+            self.expert_table.count_step(is_sweep)
+
+    def step_shape(self, tile: Tile) -> Hashable:
+        """All that decides a decode step's operations, besides its rows and the width of its page table."""
+        return None
+
+    def _replays(self, batch: Batch) -> bool:
+        if not self.replayable or self.overseer or len(batch.tiles) != 1:
+            return False
+        tile = batch.tiles[0]
+        wanted = all(max(p.segment.first_logit, p.segment.first_needed) <= p.start for p in tile.pieces)
+        return wanted and tile.one_row_each and not tile.has_image
+
+    def _replay(self, batch: Batch, pulse: Callable[[float], None]) -> Tensor:
+        def step() -> Tensor:
+            run = Pass(self.backend, self.scratch, batch, False, lambda _: None)
+            return self.logits(*(x.slice(0, tile.rows) for x in self.run_layers(run)))
+
+        pulse(0.0)
+        tile = batch.tiles[0]
+        pages, resident = self._tables.width(tile), self.expert_table and self.expert_table.complete()
+        shape = tile.rows, pages, resident, self.step_shape(tile)
+        return self.replayer.run(shape, tile, pages + self.state_shape.fixed_pages, step, lambda: pulse(0.0))
 
     def embed(self, out: Tensor, run: Pass) -> None:
         """Fills each row with as many copies of its token's or image's vector as it has room for."""
         table = self.weights["token_embd"]
         for tile in run.batch.tiles:
             with self.scratch.scope():
-                ids = self.scratch.put(np.maximum(tile.tokens, 0).repeat(out.width // table.width))
+                ids = self.input(tile, _TokenIds(out.width // table.width))
                 self.backend.gather(tile.of(out).reshape(table.width), table, ids)
         if self.images:
             self.images.fill(out, run.batch, run.pulse)
@@ -112,6 +158,12 @@ class Model(ABC, Generic[L]):
         out = self.scratch.take(x.rows, weight.rows)
         self.backend.matmul(out, x, weight)
         return out
+
+    def project_all(self, x: Tensor, *weights: Tensor) -> list[Tensor]:
+        """Up to four products of one x, which a GPU makes together."""
+        outs = [self.scratch.take(x.rows, weight.rows) for weight in weights]
+        self.backend.matmuls(outs, x, weights)
+        return outs
 
     def norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
         """In place."""
@@ -126,19 +178,23 @@ class Model(ABC, Generic[L]):
 
     def input(self, tile: Tile, function: Input) -> Tensor:
         """`function(tile)` on the back end, until the current scope ends. It is computed once for a tile."""
+        if self.replayer.recording:
+            return self.replayer.input(tile, function)
         if function not in tile.inputs:
             tile.inputs[function] = function(tile)
         return self.scratch.put(tile.inputs[function])
 
     def page_tables(self, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
         """What `Pages` needs to find the entries of the tile's sequences."""
-        if tile.page_addresses is None:
-            counts = [-(-piece.stop // self.state_shape.page_tokens) for piece in tile.pieces]
-            tile.page_addresses = np.zeros((len(counts), max(counts)), np.int64)
-            for row, piece, count in zip(tile.page_addresses, tile.pieces, counts, strict=True):
-                row[:count] = self.pages.addresses(piece.segment.state.pages[:count])
-        put = self.scratch.put
-        return put(tile.page_addresses), put(tile.starts), put(tile.owners)
+        return (
+            self.input(tile, self._tables.growing),
+            self.input(tile, starts_of),
+            self.input(tile, owners_of),
+        )
+
+    def fixed_table(self, tile: Tile) -> Tensor:
+        """For each of the tile's sequences, the addresses of its fixed pages."""
+        return self.input(tile, self._tables.fixed)
 
     def oversee(self, kind: Chosen, layer: int, tile: Tile, chosen: Tensor) -> bool:
         """Whether the choices may have been changed."""
@@ -154,7 +210,8 @@ def common_host_bytes(layout: Layout) -> int:
 
 
 def common_scratch_bytes(layout: Layout, shape: StateShape, tokens: int, sequences: int, context: int) -> int:
-    """Logits, and the tables that describe the rows."""
-    logits = LOGIT_ROWS * layout.vocabulary * 4
+    """Logits, and the tables that describe the rows and the experts."""
+    logits = max(LOGIT_ROWS, sequences) * layout.vocabulary * 4
     page_tables = 2 * (min(sequences, tokens) + tokens // TILE_ROWS + 1) * shape.pages(context) * 8
-    return logits + page_tables + tokens * 64 + 2**18
+    of_a_step = input_bytes(sequences, 2 * shape.pages(context))
+    return logits + max(page_tables, of_a_step) + expert_table_bytes(layout) + tokens * 64 + 2**18

@@ -16,6 +16,15 @@ _TYPES: dict[np.dtype[Any], Type] = {
 }
 
 
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def view_like(block: Tensor, array: NDArray[Any], offset: int) -> Tensor:
+    """A one-dimensional array becomes a column."""
+    return block.view(_TYPES[array.dtype], len(array), array.shape[1] if array.ndim > 1 else 1, offset)
+
+
 class Scratch:
     """Work is queued in order, so a piece can be handed out again as soon as its scope ends."""
 
@@ -26,12 +35,12 @@ class Scratch:
 
     def take(self, rows: int, width: int, type: Type = Type.F32) -> Tensor:
         tensor = self._block.view(type, rows, width, self.used_bytes)
-        self.used_bytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        self.used_bytes += aligned(tensor.nbytes)
         return tensor
 
     def put(self, array: NDArray[Any]) -> Tensor:
-        """A one-dimensional array becomes a column."""
-        tensor = self.take(len(array), array.shape[1] if array.ndim > 1 else 1, _TYPES[array.dtype])
+        tensor = view_like(self._block, array, self.used_bytes)
+        self.used_bytes += aligned(array.nbytes)
         self._backend.upload(tensor, array)
         return tensor
 

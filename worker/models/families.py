@@ -18,6 +18,7 @@ from haloq.worker.files.layouts.vision import (
 )
 from haloq.worker.files.refusals import refusal
 from haloq.worker.files.vocabulary import read_pre_tokenizer
+from haloq.worker.layers.batch import TILE_ROWS
 from haloq.worker.layers.model import Model, common_host_bytes, common_scratch_bytes
 from haloq.worker.layers.sampling import sampling_bytes
 from haloq.worker.layers.vision.deepseek import DeepseekEncoder
@@ -70,16 +71,24 @@ def _read_by_family(gguf: GgufFile) -> Layout:
     return FAMILIES[gguf.architecture].read(gguf)
 
 
-def needs_of(layout: Layout, exact: bool, vision: VisionLayout | None = None) -> Needs:
+def needs_of(
+    layout: Layout, exact: bool, vision: VisionLayout | None = None, tile_rows: int = TILE_ROWS
+) -> Needs:
     """`exact` state is held as F32, and not packed."""
     family = FAMILIES[layout.architecture].model
     shape = family.shape_of_state(layout, not exact)
+
+    def scratch_bytes(tokens: int, sequences: int, context: int) -> int:
+        # A family counts tiles of TILE_ROWS. A larger tile takes no more than several of those.
+        more_tiles = (min(tokens, tile_rows) - 1) // TILE_ROWS
+        own = family.scratch_bytes(layout, not exact, tokens, sequences, context)
+        own += more_tiles * family.scratch_bytes(layout, not exact, TILE_ROWS, sequences, context)
+        return own + common_scratch_bytes(layout, shape, tokens, sequences, context)
+
     return Needs(
         dense_bytes(layout.dense),
         shape,
-        lambda *sizes: (
-            family.scratch_bytes(layout, not exact, *sizes) + common_scratch_bytes(layout, shape, *sizes)
-        ),
+        scratch_bytes,
         lambda tokens: family.host_bytes(layout, tokens) + common_host_bytes(layout),
         vision_bytes(vision, exact) if vision else 0,
         lambda sequences: sampling_bytes(layout.vocabulary, sequences),

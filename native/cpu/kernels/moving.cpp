@@ -1,6 +1,7 @@
 // Copying, and converting between formats.
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/packing.h"
+#include "cpu/kernels/pages.h"
 #include "cpu/kernels/panels.h"
 
 namespace haloq::cpu::HALOQ_ISA {
@@ -43,6 +44,33 @@ void gather(const Gather& op, const Context& context) {
 void pack(const Pack& op, const Context& context) {
   context.for_rows(op.x.rows, 4 * op.x.width,
                    [&](i64 row) { pack_row(op.out.row<u8>(row), op.x.row(row), op.out.type, op.x.width); });
+}
+
+void store_entries(const StoreEntries& op, const Context& context) {
+  context.for_rows(op.x.rows, 4 * op.x.width, [&](i64 row) {
+    const i32 index = int_at(op.indices, row);
+    if (index < 0) return;
+    pack_row(SequencePages(op.entries, row).entry(index), op.x.row(row), op.entries.type, op.x.width);
+  });
+}
+
+void extend_recent(const ExtendRecent& op, const Context& context) {
+  const Pages& recent = op.recent;
+  const i64 kept = recent.page_entries, bytes = row_bytes(recent.type, recent.width);
+  context.for_rows(op.x.rows, 4 * op.x.width, [&](i64 row) {
+    const i64 place = row + (int_at(recent.owners, row) + 1) * kept;
+    pack_row(op.joined.row<u8>(place), op.x.row(row), recent.type, op.x.width);
+  });
+  context.for_rows(recent.table.rows, kept * bytes / 16, [&](i64 sequence) {
+    const i64 first = int_at(recent.starts, sequence), rows = int_at(recent.starts, sequence + 1) - first;
+    if (rows == 0) return;
+    const SequencePages page(recent, first);
+    const auto in_ring = [&](i64 i) { return page.entry((int_at(op.positions, first) + i) % kept); };
+    const auto in_joined = [&](i64 i) { return op.joined.row<u8>(first + sequence * kept + i); };
+    for (i64 i = 0; i < kept; ++i) std::memcpy(in_joined(i), in_ring(i), bytes);
+    for (i64 i = rows < kept ? kept : rows; i < kept + rows; ++i)
+      std::memcpy(in_ring(i), in_joined(i), bytes);
+  });
 }
 
 }  // namespace haloq::cpu::HALOQ_ISA

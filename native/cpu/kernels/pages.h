@@ -18,9 +18,7 @@ class SequencePages {
         entry_bytes_(row_bytes(pages.type, pages.width)) {}
 
   u8* page(i64 index) const { return addresses_[index] + offset_; }
-  const u8* entry(u32 index) const {
-    return page(index / page_entries_) + index % page_entries_ * entry_bytes_;
-  }
+  u8* entry(u32 index) const { return page(index / page_entries_) + index % page_entries_ * entry_bytes_; }
 
  private:
   u8* const* addresses_;

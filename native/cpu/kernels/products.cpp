@@ -93,44 +93,47 @@ Product* add_products(Product* list, Product whole) {
   return list;
 }
 
-// Runs `count` pairs from `first` on. `group` has the first of them, and `left` of its pairs are still to do.
-void run_pairs(const Experts& op, i64 first, i64 count, const ExpertGroup*& group, i64& left,
-               const Context& context) {
+// The places of one expert's pairs, or some of them.
+struct Group {
+  const u8* const* matrices;
+  i64 first;
+  i64 rows;
+};
+
+// The groups have `count` rows in all.
+void run_groups(const Experts& op, const Group* groups, i64 count, Scratch shared, const Context& context) {
   const i64 width = op.x.width, hidden = op.hidden_width, used = op.weights.width;
   const bool gate_blocks = takes_blocks(op.gate_type, context), up_blocks = takes_blocks(op.up_type, context);
   const bool x_blocks = gate_blocks || up_blocks, x_floats = !gate_blocks || !up_blocks;
   const bool hidden_blocks = takes_blocks(op.down_type, context);
-  Scratch shared = context.shared();
   float *gate = shared.take<float>(count * hidden), *up = shared.take<float>(count * hidden);
-  // Until the last product, the output rows are free to hold the gathered inputs.
-  const i64 out_stride = op.out.stride / sizeof(float);
-  const Inputs x{op.out.row(first), out_stride, shared.take<InputBlock>(count * (width / kBlock)), width};
+  float* gathered = shared.take<float>(x_floats ? count * width : 0);
+  const Inputs x{gathered, width, shared.take<InputBlock>(count * (width / kBlock)), width};
   const Inputs activations{gate, hidden, shared.take<InputBlock>(count * (hidden / kBlock)), hidden};
 
+  i32* pairs = shared.take<i32>(count);
   Product *const inward = shared.take<Product>(2 * count), *const outward = shared.take<Product>(count);
   Product *inward_end = inward, *outward_end = outward;
-  for (i64 row = 0; row < count;) {
-    if (left == 0) left = (++group)->pairs;
-    const i64 rows = lesser(left, count - row);
-    inward_end = add_products(inward_end, {group->gate, row_bytes(op.gate_type, width), op.gate_type, row,
+  for (i64 row = 0; row < count; row += groups++->rows) {
+    const auto [matrices, first, rows] = *groups;
+    inward_end = add_products(inward_end, {matrices[0], row_bytes(op.gate_type, width), op.gate_type, row,
                                            rows, gate + row * hidden, hidden});
-    inward_end = add_products(inward_end, {group->up, row_bytes(op.up_type, width), op.up_type, row, rows,
+    inward_end = add_products(inward_end, {matrices[1], row_bytes(op.up_type, width), op.up_type, row, rows,
                                            up + row * hidden, hidden});
-    outward_end = add_products(outward_end, {group->down, row_bytes(op.down_type, hidden), op.down_type, row,
-                                             rows, op.out.row(first + row), out_stride});
-    left -= rows;
-    row += rows;
+    outward_end =
+        add_products(outward_end, {matrices[2], row_bytes(op.down_type, hidden), op.down_type, row, rows,
+                                   op.out.row(first - op.first), op.out.stride / i64{sizeof(float)}});
+    for (i64 i = 0; i < rows; ++i) pairs[row + i] = *op.pairs.row<i32>(first + i);
   }
 
-  const auto pair_at = [&](i64 row) { return *op.pairs.row<i32>(first + row); };
   context.for_rows(count, width, [&](i64 row) {
-    const float* token = op.x.row(pair_at(row) / used);
+    const float* token = op.x.row(pairs[row] / used);
     if (x_blocks) quantise(x.block_row(row), token, width);
-    if (x_floats) std::memcpy(op.out.row(first + row), token, width * sizeof(float));
+    if (x_floats) std::memcpy(gathered + row * width, token, width * sizeof(float));
   });
   multiply(inward, inward_end - inward, x, hidden, context);
   context.for_rows(count, 4 * hidden, [&](i64 row) {
-    const float weight = op.weights.row(pair_at(row) / used)[pair_at(row) % used];
+    const float weight = op.weights.row(pairs[row] / used)[pairs[row] % used];
     float* gated = gate + row * hidden;
     for_vectors(hidden, [&](i64 i, int lanes) {
       const Floats value =
@@ -172,15 +175,32 @@ void matmul(const Matmul& op, const Context& context) {
   }
 }
 
+void matmuls(const Matmuls& op, const Context& context) {
+  for (i32 i = 0; i < kMostMatmuls && op.weights[i]; ++i) matmul({op.outs[i], op.x, op.weights[i]}, context);
+}
+
 void experts(const Experts& op, const Context& context) {
-  if (op.group_count == 0) return;
-  const i64 step = context.shared().room_for(2 * op.hidden_width * sizeof(float) + block_bytes(op.x.width) +
-                                             block_bytes(op.hidden_width) + 3 * sizeof(Product));
-  const ExpertGroup* group = op.groups;
-  i64 left = group->pairs;
-  for (i64 first = 0; first < op.out.rows; first += step) {
-    run_pairs(op, first, lesser(step, op.out.rows - first), group, left, context);
+  const bool x_floats = !takes_blocks(op.gate_type, context) || !takes_blocks(op.up_type, context);
+  Scratch shared = context.shared();
+  const i64 room = shared.room_for((2 * op.hidden_width + x_floats * op.x.width + 1) * sizeof(float) +
+                                   block_bytes(op.x.width) + block_bytes(op.hidden_width) +
+                                   3 * sizeof(Product) + sizeof(Group));
+  Group* const groups = shared.take<Group>(room);
+  const i32* starts = op.starts.row<i32>(0);
+  i64 taken = 0, rows = 0;
+  for (i64 expert = 0; expert < op.matrices.rows; ++expert) {
+    const u8* const* matrices = op.matrices.row<const u8*>(expert);
+    const i64 end = matrices[0] ? lesser<i64>(starts[expert + 1], op.first + op.out.rows) : 0;
+    for (i64 first = starts[expert] < op.first ? op.first : starts[expert]; first < end;) {
+      const i64 count = lesser(end - first, room - rows);
+      groups[taken++] = {matrices, first, count};
+      first += count;
+      if ((rows += count) < room) continue;
+      run_groups(op, groups, rows, shared, context);
+      taken = rows = 0;
+    }
   }
+  if (rows) run_groups(op, groups, rows, shared, context);
 }
 
 }  // namespace haloq::cpu::HALOQ_ISA

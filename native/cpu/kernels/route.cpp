@@ -54,4 +54,23 @@ void route(const Route& op, const Context& context) {
   });
 }
 
+void group_pairs(const GroupPairs& op, const Context& context) {
+  const i64 experts = op.starts.width - 1, used = op.ids.width;
+  i32 *const starts = op.starts.row<i32>(0), *const next = context.shared().take<i32>(experts);
+  const auto expert_of = [&](i64 pair) { return op.ids.row<i32>(pair / used)[pair % used]; };
+  std::memset(starts, 0, (experts + 1) * sizeof(i32));
+  for (i64 pair = 0; pair < op.pairs.rows; ++pair) ++starts[expert_of(pair) + 1];
+  for (i64 expert = 0; expert < experts; ++expert) {
+    if (const i32 count = starts[expert + 1]; count && op.tally) {
+      op.tally.row<i32>(0)[expert] += count;
+      op.tally.row<i32>(1)[expert] += 1;
+    }
+    starts[expert + 1] += next[expert] = starts[expert];
+  }
+  for (i64 pair = 0; pair < op.pairs.rows; ++pair) {
+    const i32 place = op.places.row<i32>(pair / used)[pair % used] = next[expert_of(pair)]++;
+    *op.pairs.row<i32>(place) = pair;
+  }
+}
+
 }  // namespace haloq::cpu::HALOQ_ISA

@@ -23,12 +23,11 @@ void add(const Add& op, const Context& context) {
   });
 }
 
-void add_rows(const AddRows& op, const Context& context) {
-  const auto target = [&](i64 move) { return op.moves.row<i32>(move)[0]; };
-  context.for_rows(op.moves.rows, op.sum.width, [&](i64 first) {
-    if (first > 0 && target(first - 1) == target(first)) return;
-    for (i64 move = first; move < op.moves.rows && target(move) == target(first); ++move) {
-      add_row(op.sum.row(target(first)), op.parts.row(op.moves.row<i32>(move)[1]), 1, op.sum.width);
+void add_experts(const AddExperts& op, const Context& context) {
+  context.for_rows(op.sum.rows, op.sum.width, [&](i64 token) {
+    for (i64 choice = 0; choice < op.places.width; ++choice) {
+      const i64 part = op.places.row<i32>(token)[choice] - op.first;
+      if (part >= 0 && part < op.parts.rows) add_row(op.sum.row(token), op.parts.row(part), 1, op.sum.width);
     }
   });
 }
@@ -117,6 +116,7 @@ void pool(const Pool& op, const Context& context) {
   const bool overlapping = op.values.width != width;
   context.for_rows(op.out.rows, 4 * op.ratio * op.values.width, [&](i64 row) {
     const i64 own = op.groups.row<i32>(row)[0], previous = overlapping ? op.groups.row<i32>(row)[1] : -1;
+    if (own < 0) return void(std::memset(op.out.row(row), 0, width * sizeof(float)));
     const auto for_items = [&](const auto& work) {
       for (i64 i = 0; previous >= 0 && i < op.ratio; ++i) work(previous + i, 0);
       for (i64 i = 0; i < op.ratio; ++i) work(own + i, overlapping ? width : 0);

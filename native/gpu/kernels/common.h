@@ -1,7 +1,8 @@
 // Small tools that all kernels share.
 #pragma once
 
-#include <machine.h>
+#include <accesses.h>
+#include <functions.h>
 
 namespace haloq::gpu {
 
@@ -21,7 +22,6 @@ DEVICE float min(float a, float b) { return __builtin_fminf(a, b); }
 DEVICE float max(float a, float b) { return __builtin_fmaxf(a, b); }
 DEVICE float clamp(float x, float limit) { return min(max(x, -limit), limit); }
 DEVICE float abs(float x) { return __builtin_fabsf(x); }
-DEVICE float exp(float x) { return __builtin_expf(x); }
 DEVICE float sqrt(float x) { return __builtin_sqrtf(x); }
 DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE float sigmoid(float x) { return 1 / (1 + exp(-x)); }
@@ -33,27 +33,11 @@ DEVICE float gated(float gate, float up, float limit) {
   return gate / (1 + exp(-gate)) * clamp(up, limit);
 }
 
-// Memory takes any alignment.
-template <class T>
-DEVICE T load(const void* from) {
-  T value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
-}
-template <class T>
-DEVICE void store(void* to, T value) {
-  __builtin_memcpy(to, &value, sizeof value);
-}
-
 DEVICE Halves join(u32x4 low, u32x4 high) {
   return __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7);
 }
 DEVICE u32x4 low_part(Halves x) { return __builtin_shufflevector(x, x, 0, 1, 2, 3); }
 DEVICE u32x4 high_part(Halves x) { return __builtin_shufflevector(x, x, 4, 5, 6, 7); }
-
-// If lanes give these rows of `wmma`'s a, each gets the sums of eight consecutive rows, from `first_sum` on.
-DEVICE u32 operand_row() { return lane() % 2 * 8 + lane() % 16 / 2; }
-DEVICE u32 first_sum() { return lane() / 16 * 8; }
 
 // Visits this thread's share of the workgroup's chunk of a row. For workgroups of 256.
 template <class Visit>
@@ -62,6 +46,34 @@ DEVICE void for_columns(i64 width, Visit visit) {
     const u32 column = grid_y() * kChunk + i * 256 + thread();
     if (column < u32(width)) visit(column);
   }
+}
+
+struct Two {
+  float first, second;
+};
+
+// Reads some columns before it uses any, since a store holds back the loads after it. For workgroups of 256.
+template <u32 count, class Read, class Use>
+DEVICE void for_some(u32 first, u32 width, Read read, Use use) {
+  decltype(read(0u)) values[count];
+  UNROLL for (u32 i = 0; i < count; ++i) values[i] = read(min(first + 256 * i, width - 1));
+  UNROLL for (u32 i = 0; i < count; ++i) {
+    if (first + 256 * i < width) use(first + 256 * i, values[i]);
+  }
+}
+
+template <class Read, class Use>
+DEVICE void for_columns(i64 width, Read read, Use use) {
+  for_some<kChunk / 256>(grid_y() * kChunk + thread(), width, read, use);
+}
+
+constexpr u32 kRowLoads = 5;  // of the usual widths, this wastes least
+
+// This thread's share of a whole row, in ascending order.
+template <u32 at_once, class Read, class Use>
+DEVICE void for_row(u32 width, Read read, Use use) {
+  ROLLED for (u32 first = thread(); first < width; first += 256 * at_once)
+      for_some<at_once>(first, width, read, use);
 }
 
 // ---- Reductions, in one fixed order. Every thread gets the result.
@@ -105,13 +117,40 @@ DEVICE float workgroup_max(float x) {
   return reduce_workgroup(x, [](float a, float b) { return max(a, b); });
 }
 
+struct Counted {
+  u32 before;  // by the threads before this one
+  u32 total;
+};
+
+// For workgroups of 256.
+DEVICE Counted count_in_order(u32 own) {
+  auto& of_wave = shared<u32[8]>();
+  Counted counted{0, own};
+  const auto add = [&](u32 mask, u32 other) {
+    counted = {counted.before + (lane() & mask ? other : 0), counted.total + other};
+  };
+  add(1, from_lane_xor<1>(counted.total));
+  add(2, from_lane_xor<2>(counted.total));
+  add(4, from_lane_xor<4>(counted.total));
+  add(8, from_lane_xor<8>(counted.total));
+  add(16, from_lane_xor<16>(counted.total));
+  if (lane() == 0) of_wave[wave()] = counted.total;
+  barrier();
+  counted.total = 0;
+  UNROLL for (u32 i = 0; i < 8; ++i) {
+    counted = {counted.before + (i < wave() ? of_wave[i] : 0), counted.total + of_wave[i]};
+  }
+  barrier();
+  return counted;
+}
+
 // ---- Sequence state
 
 DEVICE u8* page_of(const Pages& pages, i32 sequence, u32 index) {
   return pages.table.row<u8*>(sequence)[index] + pages.offset;
 }
 
-DEVICE const u8* entry_of(const Pages& pages, i32 sequence, u32 entry) {
+DEVICE u8* entry_of(const Pages& pages, i32 sequence, u32 entry) {
   const u32 in_page = pages.page_entries;
   return page_of(pages, sequence, entry / in_page) +
          entry % in_page * u32(row_bytes(pages.type, pages.width));

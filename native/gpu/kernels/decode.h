@@ -5,6 +5,9 @@
 
 namespace haloq::gpu {
 
+template <class Grid>
+TABLE formats::ExpandedGrid<Grid> kGrid = formats::kExpanded<Grid>;
+
 // The reader of formats/descriptor.h for one block. It promises no more alignment than the block has, so the
 // compiler splits a load where the machine needs that. To read from elsewhere, derive from it and hide a
 // function.
@@ -25,7 +28,7 @@ struct BlockReader {
 
   template <class Grid>
   static DEVICE void point(u32 index, u32* words) {
-    UNROLL for (int i = 0; i < Grid::kValues / 4; ++i) words[i] = formats::kExpanded<Grid>.words[index][i];
+    UNROLL for (int i = 0; i < Grid::kValues / 4; ++i) words[i] = kGrid<Grid>.words[index][i];
   }
 
   template <class Table>

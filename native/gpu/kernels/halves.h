@@ -12,7 +12,7 @@ DEVICE u32 both_halves(float x) { return to_halves(x, x); }
 
 // The bytes of a word as the high bytes of four halves.
 DEVICE u32x2 as_high_bytes(u32 word) {
-  return u32x2{pick_bytes(0, word, 0x010c000c), pick_bytes(0, word, 0x030c020c)};
+  return u32x2{pick_bytes(0, word, 0x01040004), pick_bytes(0, word, 0x03040204)};
 }
 
 DEVICE Halves f32_halves(const void* values) {
@@ -63,7 +63,8 @@ DEVICE Halves key_halves(Type type, const u8* row, u32 width, u32 chunk) {
 }
 
 // The same of any entry.
-DEVICE Halves entry_halves(Type type, const u8* row, u32 width, u32 chunk) {
+template <Type type>
+DEVICE Halves entry_halves(const u8* row, u32 width, u32 chunk) {
   const u32 head = width - kBf16Tail;
   switch (type) {
     case Type::BF16:
@@ -77,6 +78,27 @@ DEVICE Halves entry_halves(Type type, const u8* row, u32 width, u32 chunk) {
       return e4m3_halves(row + 2 * kBf16Tail + 16 * chunk, from_e8m0(row[2 * kBf16Tail + head + chunk / 4]));
     default:
       return key_halves(type, row, width, chunk);
+  }
+}
+
+template <Type type>
+struct KnownType {
+  static constexpr Type kValue = type;
+};
+
+// Calls work(KnownType<type>{}), so that its loads need no branch between them.
+template <class Work>
+DEVICE void with_entry_type(Type type, Work work) {
+  switch (type) {
+#define HALOQ_CASE(name) \
+  case Type::name:       \
+    return work(KnownType<Type::name>{});
+    HALOQ_CASE(BF16)
+    HALOQ_CASE(E4M3_32)
+    HALOQ_CASE(E2M1_16)
+    HALOQ_CASE(E2M1_32) HALOQ_CASE(E4M3_TAIL)
+#undef HALOQ_CASE
+        default : return work(KnownType<Type::F32>{});
   }
 }
 

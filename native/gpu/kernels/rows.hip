@@ -5,13 +5,14 @@ namespace haloq::gpu {
 
 KERNEL(scale) {
   float* x = op.x.row(grid_x());
-  for_columns(op.x.width, [&](u32 i) { x[i] *= op.factor; });
+  for_columns(op.x.width, [&](u32 i) { return x[i]; }, [&](u32 i, float value) { x[i] = value * op.factor; });
 }
 
 KERNEL(add) {
   float* x = op.x.row(grid_x());
   const float* y = op.y.row(op.y.rows == 1 ? 0 : grid_x());
-  for_columns(op.x.width, [&](u32 i) { x[i] += op.factor * y[i]; });
+  for_columns(
+      op.x.width, [&](u32 i) { return x[i] + op.factor * y[i]; }, [&](u32 i, float sum) { x[i] = sum; });
 }
 
 // Grid: rows.
@@ -19,15 +20,13 @@ KERNEL(rms_norm) {
   const u32 width = op.x.width;
   const float* x = op.x.row(grid_x());
   float squares = 0;
-  for (u32 first = thread(); first < width; first += 1024) {
-    UNROLL for (u32 i = first; i < first + 1024; i += 256) {
-      const float value = x[min(i, width - 1)];
-      squares += i < width ? value * value : 0;
-    }
-  }
+  const float* weight = op.weight ? op.weight.row(0) : x;
+  const auto read = [&](u32 i) { return Two{x[i], weight[i]}; };
+  for_row<kRowLoads>(width, [&](u32 i) { return x[i]; }, [&](u32, float value) { squares += value * value; });
   const float factor = 1 / sqrt(workgroup_sum(squares) / width + op.epsilon);
   float* out = op.out.row(grid_x());
-  for (u32 i = thread(); i < width; i += 256) out[i] = x[i] * factor * (op.weight ? op.weight.row(0)[i] : 1);
+  for_row<kRowLoads>(width, read,
+                     [&](u32 i, Two both) { out[i] = both.first * factor * (op.weight ? both.second : 1); });
 }
 
 // Grid: rows.
@@ -62,32 +61,53 @@ KERNEL(gelu) {
 // Its columns are the pairs of all heads.
 KERNEL(rotate) {
   const u32 pairs = op.angles.width / 2, head_width = op.head_width;
-  for_columns(u32(op.x.width) / head_width * pairs, [&](u32 i) {
-    float* x = op.x.row(grid_x()) + op.first + (i / pairs * head_width + i % pairs * 2);
+  const auto place = [&](u32 i) {
+    return op.x.row(grid_x()) + op.first + (i / pairs * head_width + i % pairs * 2);
+  };
+  const auto turned = [&](u32 i) {
     const float* angle = op.angles.row(grid_x()) + i % pairs * 2;
-    const float a = x[0], b = x[1], cos = angle[0], sin = op.inverse ? -angle[1] : angle[1];
-    x[0] = a * cos - b * sin;
-    x[1] = a * sin + b * cos;
-  });
+    const float a = place(i)[0], b = place(i)[1], cos = angle[0], sin = op.inverse ? -angle[1] : angle[1];
+    return Two{a * cos - b * sin, a * sin + b * cos};
+  };
+  for_columns(u32(op.x.width) / head_width * pairs, turned,
+              [&](u32 i, Two pair) { place(i)[0] = pair.first, place(i)[1] = pair.second; });
 }
 
 KERNEL(swiglu) {
   const float *gate = op.gate.row(grid_x()), *up = op.up.row(grid_x());
-  for_columns(op.out.width, [&](u32 i) { op.out.row(grid_x())[i] = gated(gate[i], up[i], op.limit); });
+  for_columns(
+      op.out.width, [&](u32 i) { return Two{gate[i], up[i]}; },
+      [&](u32 i, Two both) { op.out.row(grid_x())[i] = gated(both.first, both.second, op.limit); });
 }
 
-// Its rows are the moves. The first move to a row makes them all.
-KERNEL(add_rows) {
-  const auto target = [&](u32 move) { return op.moves.row<i32>(move)[0]; };
-  if (grid_x() > 0 && target(grid_x() - 1) == target(grid_x())) return;
-  u32 end = grid_x() + 1;
-  while (end < u32(op.moves.rows) && target(end) == target(grid_x())) ++end;
-  float* sum = op.sum.row(target(grid_x()));
-  for_columns(op.sum.width, [&](u32 i) {
-    float total = sum[i];
-    for (u32 move = grid_x(); move < end; ++move) total += op.parts.row(op.moves.row<i32>(move)[1])[i];
-    sum[i] = total;
-  });
+KERNEL(add_experts) {
+  constexpr u32 kColumns = kChunk / 256, kAtOnce = 4;
+  const u32 used = op.places.width, width = op.sum.width, first = grid_y() * kChunk + thread();
+  const auto part = [&](u32 choice) {
+    return op.places.row<u32>(grid_x())[min(choice, used - 1)] - u32(op.first);
+  };
+  const auto is_held = [&](u32 choice) { return choice < used && part(choice) < u32(op.parts.rows); };
+  bool any = false;
+  for (u32 choice = 0; choice < used; ++choice) any |= is_held(choice);
+  if (!any) return;
+  float *sum = op.sum.row(grid_x()), totals[kColumns];
+  UNROLL for (u32 i = 0; i < kColumns; ++i) totals[i] = sum[min(first + 256 * i, width - 1)];
+  for (u32 choice = 0; choice < used; choice += kAtOnce) {
+    float parts[kAtOnce][kColumns];
+    UNROLL for (u32 j = 0; j < kAtOnce; ++j) {
+      UNROLL for (u32 i = 0; i < kColumns; ++i) {
+        // Minus zero changes no sum.
+        parts[j][i] =
+            is_held(choice + j) ? op.parts.row(part(choice + j))[min(first + 256 * i, width - 1)] : -0.f;
+      }
+    }
+    UNROLL for (u32 j = 0; j < kAtOnce; ++j) {
+      UNROLL for (u32 i = 0; i < kColumns; ++i) totals[i] += parts[j][i];
+    }
+  }
+  UNROLL for (u32 i = 0; i < kColumns; ++i) {
+    if (first + 256 * i < width) sum[first + 256 * i] = totals[i];
+  }
 }
 
 KERNEL(pool) {
@@ -95,6 +115,7 @@ KERNEL(pool) {
   const u32 width = op.out.width, ratio = op.ratio, own_half = op.values.width - width;
   const u32 first = own_half && group[1] >= 0 ? 0 : ratio;
   for_columns(width, [&](u32 column) {
+    if (group[0] < 0) return void(op.out.row(grid_x())[column] = 0);
     // Items below `ratio` are the previous group's.
     const auto item = [&](const View& rows, u32 i) {
       return i < ratio ? rows.row(group[1] + i)[column] : rows.row(group[0] + i - ratio)[own_half + column];

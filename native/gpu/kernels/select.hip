@@ -1,6 +1,7 @@
 // The indexer.
+#include <fragments.h>
+
 #include "best.h"
-#include "halves.h"
 
 namespace haloq::gpu {
 namespace {
@@ -57,48 +58,76 @@ KERNEL(select_stage) {
   }
   for (u32 i = thread(); i < padded * chunks; i += 256) {
     const u8* query = select.queries.row<u8>(row * heads + min(i / chunks, heads - 1));
-    store(op.queries.row<u8>(grid_x()) + 32 * i,
-          key_halves(select.keys.type, query, 16 * chunks, i % chunks));
+    const Halves halves = key_halves(select.keys.type, query, 16 * chunks, i % chunks);
+    u16* fragment = op.queries.row<u16>(grid_x()) + 256 * (i / chunks / 16 * chunks + i % chunks);
+    UNROLL for (u32 word = 0; word < 8; ++word) {
+      store<u32>(fragment + fragment_place(i / chunks % 16, 2 * word), halves[word]);
+    }
   }
 }
 
-// Grid: groups of kScoredRows, groups of kScoredKeys positions. A wave keeps its 16 keys unpacked in
-// registers for as long as the rows want the same ones.
-KERNEL(select_score) {
-  constexpr u32 kChunks = kFastKeyWidth / 16;
+// A wave keeps its 16 keys unpacked in registers for as long as the rows want the same ones. With
+// `any_width`, `most_chunks` is only the most.
+template <u32 most_chunks, bool any_width>
+static DEVICE void score_keys(const Scores& op) {
   const Select& select = op.select;
-  const u32 width = select.keys.width, first = grid_y() * kScoredKeys + 16 * wave();
-  const u32 position = first + lane() % 16, end = min<u32>((grid_x() + 1) * kScoredRows, op.ranks.rows);
-  Halves keys[kChunks] = {};
-  i32 held_sequence = -1, held_entry = -1;
-  for (u32 row = grid_x() * kScoredRows; row < end; ++row) {
+  const u32 chunks = any_width ? select.keys.width / 16 : most_chunks,
+            first = grid_y() * kScoredKeys + 16 * wave();
+  const u32 end = min<u32>((grid_x() + 1) * op.rows_together, op.ranks.rows);
+  Rows keys[most_chunks] = {};
+  i32 held_sequence = -1, held_entries[kLaneRows] = {};
+  for (u32 row = grid_x() * op.rows_together; row < end; ++row) {
     const Positions positions(select, op.first_row + row);
     if (i32(first) >= same_in_wave(positions.count())) continue;
-    const i32 entry = positions.entry(position), sequence = positions.sequence();
-    if (entry >= 0 && (entry != held_entry || sequence != held_sequence)) {
-      const u8* key = entry_of(select.keys, sequence, entry);
-      UNROLL for (u32 c = 0; c < kChunks; ++c) {
-        if (16 * c < width) keys[c] = key_halves(select.keys.type, key, width, c);
+    const i32 sequence = positions.sequence();
+    i32 entries[kLaneRows];
+    bool wanted = false, changed = sequence != held_sequence;
+    UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
+      entries[r] = positions.entry(first + lane_row(r));
+      wanted |= entries[r] >= 0;
+      changed |= entries[r] >= 0 && entries[r] != held_entries[r];
+    }
+    const u32 heads = ballot(wanted) ? op.head_weights.width : 0;
+    if (heads && changed) {
+      const u8* rows[kLaneRows];
+      UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
+        held_entries[r] = max(entries[r], 0);
+        rows[r] = entry_of(select.keys, sequence, held_entries[r]);
       }
-      held_entry = entry;
       held_sequence = sequence;
+      const auto unpack = [&](Type type) {
+        UNROLL for (u32 c = 0; c < most_chunks; ++c) {
+          if (c < chunks)
+            keys[c] = rows_from([&](u32 r) { return key_halves(type, rows[r], 16 * chunks, c); });
+        }
+      };
+      select.keys.type == Type::F32 ? unpack(Type::F32) : unpack(Type::E2M1_32);
     }
-    float score = 0;
-    const u32 heads = ballot(entry >= 0) ? op.head_weights.width : 0;
+    float scores[kLaneRows] = {};
     for (u32 head = 0; head < heads; head += 16) {
-      const u8* query = op.queries.row<u8>(row) + 2 * (head + operand_row()) * width;
-      f32x8 dots = {};
-      UNROLL for (u32 c = 0; c < kChunks; ++c) {
-        if (16 * c < width) dots = wmma(load<Halves>(query + 32 * c), keys[c], dots);
+      const u8* queries = op.queries.row<u8>(row) + 32 * head * chunks;
+      f32x8 dots = {}, weights = {};
+      UNROLL for (u32 r = 0; r < kLaneRows; ++r) load_sums(weights, r, op.head_weights.row(row) + head);
+      UNROLL for (u32 c = 0; c < most_chunks; ++c) {
+        if (c < chunks) dots = multiply(keys[c], load_columns(queries + 512 * c), dots);
       }
-      const f32x8 weights = load<f32x8>(op.head_weights.row(row) + (head + first_sum()));
-      UNROLL for (i32 i = 0; i < 8; ++i) score = fma(weights[i], max(dots[i], 0.f), score);
+      UNROLL for (u32 i = 0; i < 8; ++i) {
+        scores[row_of_sum(i)] = fma(weights[i], max(dots[i], 0.f), scores[row_of_sum(i)]);
+      }
     }
-    score += from_lane_xor<16>(score);
-    if (lane() < 16 && position < positions.count())
-      op.ranks.row<u32>(row)[position] = entry < 0 ? 0 : rank_of(score);
+    UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
+      const float score = across_row(scores[r], [](float a, float b) { return a + b; });
+      const u32 position = first + lane_row(r);
+      if (column_of_sum(0) == 0 && position < positions.count()) {
+        op.ranks.row<u32>(row)[position] = entries[r] < 0 ? 0 : rank_of(score);
+      }
+    }
   }
 }
+
+// Grid: groups of rows, groups of kScoredKeys positions.
+KERNEL(select_score) { score_keys<kFastKeyWidth / 16, true>(op); }
+KERNEL(select_score_128) { score_keys<8, false>(op); }
 
 // Grid: rows, groups of kScoredKeys positions.
 KERNEL(select_score_exact) {
@@ -124,7 +153,7 @@ KERNEL(select_best) {
   const u32 count = same_in_wave(positions.count());
   const u32* ranks = op.ranks.row<u32>(grid_x());
   if (grid_y() == 0) {
-    return write_best(
+    return write_best<8>(
         select.selected.row<i32>(row), select.selected.width, count, [&](u32 i) { return ranks[i]; },
         [&](u32 i) { return positions.entry(i); });
   }

@@ -1,60 +1,91 @@
 // Attention as a running weighted mean, in its fast and exact forms.
+//
+// The fast form is made of a target's fragments. `multiply` adds the products of 16 `Rows` with 16 `Columns`
+// to eight sums in each lane. A lane serves kLaneRows of the rows: its r-th is lane_row(r). Its sum i belongs
+// to its row_of_sum(i), and to column_of_sum(i).
 #pragma once
 
-#include "halves.h"
+#include <fragments.h>
 
 namespace haloq::gpu {
 
-// Sixteen queries in a wave, sixteen entries at a time. Lanes l and l + 16 serve query l. A tile of which a
-// query sees nothing leaves its bits alone, so it does not matter which other queries share the wave.
-template <u32 largest_chunks>
-class TiledMean {
- public:
-  // A sink is an entry with no value. Without one, pass minus infinity.
-  DEVICE TiledMean(u32 chunks, float sink) : chunks_(chunks), largest_(sink), total_(lane() < 16 ? 1 : 0) {}
+constexpr float kLog2E = 1.44269504f;
 
-  // `scores` are those of the entries from first_sum() on, of which the query sees the tile's first
-  // `visible`. values(c) gives, for column 16 * c + operand_row(), the 16 entries.
-  template <class Values>
-  DEVICE void add(f32x8 scores, i32 visible, Values values) {
-    float largest = largest_;
-    UNROLL for (i32 i = 0; i < 8; ++i) {
-      scores[i] = i < visible - i32(first_sum()) ? scores[i] : -kInfinity;
-      largest = max(largest, scores[i]);
-    }
-    largest = max(largest, from_lane_xor<16>(largest));
-    if (largest > largest_) {
-      const float factor = weight(largest_ - largest);
-      total_ *= factor;
-      UNROLL for (u32 c = 0; c < largest_chunks; ++c) sums_[c] *= factor;
-      largest_ = largest;
-    }
-    u32x4 own, other;
-    UNROLL for (i32 i = 0; i < 4; ++i) {
-      const float first = weight(scores[2 * i] - largest), second = weight(scores[2 * i + 1] - largest);
-      total_ += first + second;
-      own[i] = to_halves(first, second);
-      other[i] = from_lane_xor<16>(u32(own[i]));
-    }
-    const Halves weights = lane() < 16 ? join(own, other) : join(other, own);
-    UNROLL for (u32 c = 0; c < largest_chunks; ++c) {
-      if (c < chunks_) sums_[c] = wmma(values(c), weights, sums_[c]);
+// One value for each of a lane's rows.
+template <class T>
+using PerRow = T[kLaneRows];
+
+DEVICE f32x8 for_each_sum(const PerRow<float>& values) {
+  f32x8 out;
+  UNROLL for (u32 i = 0; i < 8; ++i) out[i] = values[row_of_sum(i)];
+  return out;
+}
+
+// Sixteen queries in a wave, some fragments of 16 entries at a time. Entries of which a query sees none leave
+// its bits alone, so it does not matter which other queries share the wave. Scores are logarithms to base 2.
+template <u32 chunks>
+struct TiledMean {
+  PerRow<float> largest, total;
+  f32x8 sums[chunks] = {};
+
+  // A sink is an entry with no value. Without one, give minus infinity.
+  template <class Sink>
+  DEVICE explicit TiledMean(Sink sink_of_row) {
+    UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
+      largest[r] = max(sink_of_row(r), -1e30f);
+      total[r] = column_of_sum(0) == 0;
     }
   }
 
-  DEVICE void write(float* out, bool present) const {
-    const float factor = 1 / (total_ + from_lane_xor<16>(total_));
-    UNROLL for (u32 c = 0; c < largest_chunks; ++c) {
-      if (present && c < chunks_) store(out + 16 * c + first_sum(), sums_[c] * factor);
+  template <u32 fragments>
+  DEVICE static void hide(f32x8 (&scores)[fragments], const PerRow<i32>& visible) {
+    UNROLL for (u32 f = 0; f < fragments; ++f) {
+      UNROLL for (u32 i = 0; i < 8; ++i) {
+        if (i32(16 * f + column_of_sum(i)) >= visible[row_of_sum(i)]) scores[f][i] = -kInfinity;
+      }
     }
+  }
+
+  // values(f, c) gives columns 16 * c and on, as deep as fragment f has entries. Chunks from `used` on are
+  // idle.
+  template <u32 fragments, class Values>
+  DEVICE void add(const f32x8 (&scores)[fragments], u32 used, Values values) {
+    raise_largest(scores);
+    UNROLL for (u32 f = 0; f < fragments; ++f) {
+      f32x8 weights = scores[f] - for_each_sum(largest);
+      UNROLL for (u32 i = 0; i < 8; ++i) total[row_of_sum(i)] += weights[i] = fast_exp2(weights[i]);
+      const Rows rows = sums_as_rows(weights);
+      UNROLL for (u32 c = 0; c < chunks; ++c) {
+        if (c < used) sums[c] = multiply(rows, values(f, c), sums[c]);
+      }
+    }
+  }
+
+  // After it, `total` is that of the whole row.
+  DEVICE void finish() {
+    UNROLL for (float& own : total) own = across_row(own, [](float a, float b) { return a + b; });
   }
 
  private:
-  DEVICE static float weight(float below) { return fast_exp2(below * 1.44269504f); }
-
-  const u32 chunks_;
-  float largest_, total_;
-  f32x8 sums_[largest_chunks] = {};
+  template <u32 fragments>
+  DEVICE void raise_largest(const f32x8 (&scores)[fragments]) {
+    PerRow<float> found, factors;
+    bool raised = false;
+    UNROLL for (u32 r = 0; r < kLaneRows; ++r) found[r] = largest[r];
+    UNROLL for (const f32x8& fragment : scores) {
+      UNROLL for (u32 i = 0; i < 8; ++i) found[row_of_sum(i)] = max(found[row_of_sum(i)], fragment[i]);
+    }
+    UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
+      found[r] = across_row(found[r], [](float a, float b) { return max(a, b); });
+      raised |= found[r] > largest[r];
+    }
+    if (!raised) return;
+    UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
+      total[r] *= factors[r] = fast_exp2(largest[r] - found[r]);
+      largest[r] = found[r];
+    }
+    UNROLL for (f32x8& chunk : sums) chunk *= for_each_sum(factors);
+  }
 };
 
 // One query in a wave, one entry at a time, in F32. Each lane has every 32nd column.

@@ -35,76 +35,109 @@ class Attended {
   const u32 row_;
 };
 
-constexpr u32 kSlices = 4;
-constexpr u32 kChunks = kFastEntryWidth / 16;
+// A wave has 16 heads and a slice of the columns, so that its queries and sums stay in registers.
+constexpr u32 kChunks = most_value_columns(kTarget) / 16;
+constexpr u32 kSlices = kFastEntryWidth / 16 / kChunks;
+constexpr u32 kFragments = EntryTile::kFragments;
 
-// Sixteen entries, both ways round, with their rows in the order of operand_row().
-struct Tile {
-  u32x4 keys[16][2 * kChunks + 1];
-  u32x4 values[2][kFastEntryWidth];
-  f32x8 scores[kSparseHeads / 16][kSlices][32];
+struct SparseMemory {
+  EntryTile entries;
+  u32x4 scores[kSparseHeads / 16][kSlices][kFragments][2][32];
 
-  DEVICE void put(u32 chunk, Halves halves) {
-    keys[lane() % 16][2 * chunk] = low_part(halves);
-    keys[lane() % 16][2 * chunk + 1] = high_part(halves);
-    u16* column = reinterpret_cast<u16*>(values[operand_row() / 8] + 16 * chunk) + operand_row() % 8;
-    UNROLL for (u32 i = 0; i < 16; ++i) column[8 * (i % 8 * 2 + i / 8)] = halves[i / 2] >> i % 2 * 16;
+  DEVICE void put_scores(u32 team, u32 slice, u32 fragment, f32x8 sums) {
+    scores[team][slice][fragment][0][lane()] = low_part(Halves(sums));
+    scores[team][slice][fragment][1][lane()] = high_part(Halves(sums));
   }
-  DEVICE Halves key(u32 chunk) const {
-    return join(keys[lane() % 16][2 * chunk], keys[lane() % 16][2 * chunk + 1]);
-  }
-  DEVICE Halves value(u32 chunk) const {
-    return join(values[0][16 * chunk + lane() % 16], values[1][16 * chunk + lane() % 16]);
+  DEVICE f32x8 scores_of(u32 team, u32 slice, u32 fragment) const {
+    return f32x8(join(scores[team][slice][fragment][0][lane()], scores[team][slice][fragment][1][lane()]));
   }
 };
+static_assert(kTarget == Target::Gfx1151 || sizeof(SparseMemory) <= sparse_workgroup(kTarget).shared_bytes);
 
-}  // namespace
+DEVICE void unpack_entries(EntryTile& tile, Type type, const u8* entry, u32 width) {
+  with_entry_type(type, [&](auto known) {
+    Halves halves[EntryTile::kThreadChunks];
+    UNROLL for (u32 i = 0; i < EntryTile::kThreadChunks; ++i) {
+      halves[i] =
+          entry_halves<decltype(known)::kValue>(entry, width, min(EntryTile::own_chunk(i), width / 16 - 1));
+    }
+    UNROLL for (u32 i = 0; i < EntryTile::kThreadChunks; ++i) tile.put(EntryTile::own_chunk(i), halves[i]);
+  });
+}
 
-// Grid: rows, groups of kSparseHeads. A wave has 16 heads and a quarter of the columns, so that its queries
-// and sums stay in registers. The workgroup unpacks each entry once.
-KERNEL(sparse_attention) {
-  Tile& tile = shared<Tile>();
+// The workgroup unpacks each entry once for all its heads.
+DEVICE void attend(const SharedHeads& shared_heads, u32 width) {
+  const SparseAttention& op = shared_heads.attention;
+  SparseMemory& memory = large_shared<SparseMemory>();
   const Attended attended(op, grid_x());
-  const u32 width = op.window.width, heads = op.sinks.width, chunks = width / 16 / kSlices;
-  const u32 team = wave() / kSlices, slice = wave() % kSlices,
-            first_head = grid_y() * kSparseHeads + 16 * team;
-  const u32 head = min(first_head + lane() % 16, heads - 1), column = head * width + 16 * chunks * slice;
-  const float scale = 1 / sqrt(width);
+  const u32 chunks = width / 16 / kSlices, team = wave() / kSlices, slice = wave() % kSlices;
+  const u32 first_head = grid_y() * shared_heads.heads + 16 * team;
+  const u32 end_head = min<u32>((grid_y() + 1) * shared_heads.heads, op.sinks.width);
+  const auto head = [&](u32 r) { return min(first_head + lane_row(r), end_head - 1); };
+  const auto column = [&](u32 r) { return head(r) * width + 16 * chunks * slice; };
+  const float scale = kLog2E / sqrt(width);
 
-  Halves queries[kChunks / kSlices] = {};
-  UNROLL for (u32 c = 0; c < kChunks / kSlices; ++c) {
-    if (c < chunks) queries[c] = f32_halves(op.queries.row(grid_x()) + column + 16 * c);
+  Rows queries[kChunks] = {};
+  const float* rows[kLaneRows];
+  UNROLL for (u32 r = 0; r < kLaneRows; ++r) rows[r] = op.queries.row(grid_x()) + column(r);
+  if (first_head < end_head) {
+    UNROLL for (u32 c = 0; c < kChunks; ++c) {
+      if (c < chunks) queries[c] = load_rows(rows, 16 * c);
+    }
   }
-  TiledMean<kChunks / kSlices> mean(chunks, op.sinks.row(0)[head]);
+  TiledMean<kChunks> mean([&](u32 r) { return op.sinks.row(0)[head(r)] * kLog2E; });
   ROLLED for (u32 global = 0; global < 2; ++global) {
     const u32 count = same_in_wave(attended.count(global));
     const auto locate = [&](u32 first) {
-      return attended.entry(global, min(first + operand_row(), count - 1));
+      return attended.entry(global, min(first + EntryTile::own_entry(), count - 1));
     };
     const u8* entry = count ? locate(0) : nullptr;
-    for (u32 first = 0; first < count; first += 16) {
-      const u32 chunk = thread() / 16;
-      if (16 * chunk < width) tile.put(chunk, entry_halves(attended.type(global), entry, width, chunk));
-      entry = locate(first + 16);
+    for (u32 first = 0; first < count; first += 16 * kFragments) {
+      unpack_entries(memory.entries, attended.type(global), entry, width);
       barrier();
-      if (first_head < heads) {
-        f32x8 scores = {};
-        UNROLL for (u32 c = 0; c < kChunks / kSlices; ++c) {
-          if (c < chunks) scores = wmma(tile.key(slice * chunks + c), queries[c], scores);
+      entry = locate(first + 16 * kFragments);
+      if (first_head < end_head) {
+        f32x8 scores[kFragments] = {};
+        UNROLL for (u32 c = 0; c < kChunks; ++c) {
+          UNROLL for (u32 f = 0; f < kFragments; ++f) {
+            if (c < chunks)
+              scores[f] = multiply(queries[c], memory.entries.keys(f, slice * chunks + c), scores[f]);
+          }
         }
-        tile.scores[team][slice][lane()] = scores;
+        UNROLL for (u32 f = 0; f < kFragments; ++f) memory.put_scores(team, slice, f, scores[f]);
       }
+      prefetch(entry + min(64 * EntryTile::own_chunk(0), width / 2));
       barrier();
-      if (first_head < heads) {
-        f32x8 scores = tile.scores[team][0][lane()];
-        UNROLL for (u32 s = 1; s < kSlices; ++s) scores += tile.scores[team][s][lane()];
-        mean.add(scores * scale, count - first, [&](u32 c) { return tile.value(slice * chunks + c); });
+      if (first_head < end_head) {
+        f32x8 scores[kFragments];
+        UNROLL for (u32 f = 0; f < kFragments; ++f) {
+          scores[f] = memory.scores_of(team, 0, f);
+          UNROLL for (u32 other = 1; other < kSlices; ++other) scores[f] += memory.scores_of(team, other, f);
+          scores[f] *= scale;
+        }
+        PerRow<i32> visible;
+        UNROLL for (i32& own : visible) own = count - first;
+        mean.hide(scores, visible);
+        mean.add(scores, chunks, [&](u32 f, u32 c) { return memory.entries.values(f, slice * chunks + c); });
       }
       barrier();
     }
   }
-  mean.write(op.out.row(grid_x()) + column, first_head + lane() % 16 < heads);
+  mean.finish();
+  UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
+    if (first_head + lane_row(r) >= end_head) continue;
+    const float factor = 1 / mean.total[r];
+    UNROLL for (u32 c = 0; c < kChunks; ++c) {
+      if (c < chunks) store_sums(op.out.row(grid_x()) + column(r) + 16 * c, r, mean.sums[c] * factor);
+    }
+  }
 }
+
+}  // namespace
+
+// Grid: rows, groups of heads.
+KERNEL(sparse_attention) { attend(op, op.attention.window.width); }
+KERNEL(sparse_attention_512) { attend(op, 512); }
 
 // Grid: rows, heads.
 KERNEL(sparse_attention_exact) {

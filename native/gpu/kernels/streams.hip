@@ -5,11 +5,11 @@ namespace haloq::gpu {
 namespace {
 
 // Lane 4 * source + target holds one element of a mixing matrix.
-DEVICE float across_row(float x) {
+DEVICE float row_sum(float x) {
   x += from_lane_xor<1>(x);
   return x + from_lane_xor<2>(x);
 }
-DEVICE float across_column(float x) {
+DEVICE float column_sum(float x) {
   x += from_lane_xor<4>(x);
   return x + from_lane_xor<8>(x);
 }
@@ -18,60 +18,73 @@ DEVICE float mixing_weight(float logit, u32 rounds, float epsilon) {
   float largest = max(logit, from_lane_xor<1>(logit));
   largest = max(largest, from_lane_xor<2>(largest));
   float mix = exp(logit - largest);
-  mix = mix / across_row(mix) + epsilon;
-  mix /= across_column(mix) + epsilon;
+  mix = mix / row_sum(mix) + epsilon;
+  mix /= column_sum(mix) + epsilon;
   for (u32 round = 1; round < rounds; ++round) {
-    mix /= across_row(mix) + epsilon;
-    mix /= across_column(mix) + epsilon;
+    mix /= row_sum(mix) + epsilon;
+    mix /= column_sum(mix) + epsilon;
   }
   return mix;
 }
 
-// For each of a workgroup's rows: its products with the projection, then its sum of squares.
-using Sums = float[kWeighedRows][kStreamWeights + 1];
+constexpr u32 kWaveOutputs = kStreamWeights / 8;
 
-// Of this thread's columns. Rows and outputs that do not exist repeat the last.
+// Rows and outputs that do not exist repeat the last.
 template <Type type>
-DEVICE void add_products(Sums& sums, const StreamWeights& op) {
-  for (u32 column = 4 * thread(); column < u32(op.streams.width); column += 4 * 256) {
-    u32x4 x[kWeighedRows];
-    UNROLL for (u32 r = 0; r < kWeighedRows; ++r) {
-      x[r] = load<u32x4>(op.streams.row(min(grid_x() * kWeighedRows + r, u32(op.out.rows) - 1)) + column);
-      UNROLL for (u32 k = 0; k < 4; ++k) sums[r][kStreamWeights] =
-          fma(float_of(x[r][k]), float_of(x[r][k]), sums[r][kStreamWeights]);
-    }
-    UNROLL for (u32 i = 0; i < kStreamWeights; ++i) {
-      const u8* weights = op.projection.data + (min(i, u32(op.out.width) - 1) * u32(op.projection.stride) +
-                                                column * u32(row_bytes(type, 1)));
+DEVICE void sum_products(const StreamSums& all) {
+  const StreamWeights& op = all.weights;
+  const auto row_of = [&](u32 r) { return min(grid_x() * kWeighedRows + r, u32(op.out.rows) - 1); };
+  const u32 end = min<u32>((grid_y() + 1) * kChunk, op.streams.width);
+  float sums[kWeighedRows][kWaveOutputs] = {}, squares = 0;
+  for (u32 column = grid_y() * kChunk + 4 * lane(); column < end; column += 128) {
+    float weights[kWaveOutputs][4];
+    UNROLL for (u32 i = 0; i < kWaveOutputs; ++i) {
+      const u8* row = op.projection.row<u8>(min(kWaveOutputs * wave() + i, u32(op.out.width) - 1));
       UNROLL for (u32 k = 0; k < 4; ++k) {
-        const float weight = type == Type::F32 ? float_of(load<u32x4>(weights)[k])
-                                               : from_half(load<u32x2>(weights)[k / 2] >> k % 2 * 16);
-        UNROLL for (u32 r = 0; r < kWeighedRows; ++r) sums[r][i] = fma(weight, float_of(x[r][k]), sums[r][i]);
+        weights[i][k] = type == Type::F32 ? float_of(load<u32x4>(row + 4 * column)[k])
+                                          : from_half(load<u32x2>(row + 2 * column)[k / 2] >> k % 2 * 16);
       }
     }
+    const u32x4 own = load<u32x4>(op.streams.row(row_of(wave())) + column);
+    UNROLL for (u32 k = 0; k < 4; ++k) squares = fma(float_of(own[k]), float_of(own[k]), squares);
+    UNROLL for (u32 r = 0; r < kWeighedRows; ++r) {
+      const u32x4 x = load<u32x4>(op.streams.row(row_of(r)) + column);
+      UNROLL for (u32 i = 0; i < kWaveOutputs; ++i) {
+        UNROLL for (u32 k = 0; k < 4; ++k) sums[r][i] = fma(weights[i][k], float_of(x[k]), sums[r][i]);
+      }
+    }
+  }
+  const auto write = [&](u32 r, u32 place, float part) {
+    const float sum = wave_sum(part);
+    if (lane() > 0 || grid_x() * kWeighedRows + r >= u32(op.out.rows)) return;
+    all.sums.row(row_of(r))[grid_y() * kStreamSums + place] = sum;
+  };
+  write(wave(), kStreamWeights, squares);
+  UNROLL for (u32 r = 0; r < kWeighedRows; ++r) {
+    UNROLL for (u32 i = 0; i < kWaveOutputs; ++i) write(r, kWaveOutputs * wave() + i, sums[r][i]);
   }
 }
 
 }  // namespace
 
-// Grid: groups of kWeighedRows. The streams are read once, for the product and the norm together. Then each
-// row has a wave, in which lanes 0 to 15 have the matrix, and the next eight the read and write weights.
-KERNEL(stream_weights) {
-  Sums sums = {};
-  op.projection.type == Type::F32 ? add_products<Type::F32>(sums, op) : add_products<Type::F16>(sums, op);
-  auto& of_wave = shared<Sums[8]>();
-  UNROLL for (u32 r = 0; r < kWeighedRows; ++r) {
-    UNROLL for (u32 i = 0; i <= kStreamWeights; ++i) of_wave[wave()][r][i] = wave_sum(sums[r][i]);
-  }
-  barrier();
-  const u32 row = grid_x() * kWeighedRows + wave();
-  if (wave() >= kWeighedRows || row >= u32(op.out.rows)) return;
+// Grid: groups of kWeighedRows, chunks. Each wave has three of the outputs, and the squares of one row.
+KERNEL(stream_weights_sum) {
+  op.weights.projection.type == Type::F32 ? sum_products<Type::F32>(op) : sum_products<Type::F16>(op);
+}
 
+// Grid: rows. Lanes 0 to 15 have the matrix, and the next eight the read and write weights.
+static DEVICE void weigh_streams(const StreamWeights& op, const View& sums) {
+  constexpr u32 kAtOnce = 10;
+  const u32 row = grid_x(), chunks = u32(sums.width) / kStreamSums;
   const u32 i = lane() < 16 ? 2 * kStreams + lane() : lane() - 16, kind = min(i / u32(kStreams), 2u);
   float z = 0, squares = 0;
-  UNROLL for (u32 w = 0; w < 8; ++w) {
-    z += of_wave[w][wave()][i];
-    squares += of_wave[w][wave()][kStreamWeights];
+  for (u32 first = 0; first < chunks; first += kAtOnce) {
+    UNROLL for (u32 j = 0; j < kAtOnce; ++j) {
+      const float* own = sums.row(row) + min(first + j, chunks - 1) * kStreamSums;
+      const Two both{own[i], own[kStreamWeights]};
+      z += first + j < chunks ? both.first : 0;
+      squares += first + j < chunks ? both.second : 0;
+    }
   }
   z /= sqrt(squares / u32(op.streams.width) + op.norm_epsilon);
   const bool present = lane() < kStreamWeights && i < u32(op.out.width);
@@ -81,33 +94,43 @@ KERNEL(stream_weights) {
     op.out.row(row)[i] = kind == 0 ? sigmoid(logit) + op.epsilon : kind == 1 ? 2 * sigmoid(logit) : mix;
 }
 
+KERNEL(stream_weights) { weigh_streams(op.weights, op.sums); }
+
 // Grid: rows. A thread comes back only to its own columns.
 KERNEL(read_streams) {
   const u32 width = op.out.width;
-  const float *streams = op.streams.row(grid_x()), *read = op.read.row(grid_x());
-  float *out = op.out.row(grid_x()), squares = 0;
-  for (u32 i = thread(); i < width; i += 256) {
+  const float* streams = op.streams.row(grid_x());
+  float *out = op.out.row(grid_x()), read[kStreams], squares = 0;
+  UNROLL for (u32 j = 0; j < kStreams; ++j) read[j] = op.read.row(grid_x())[j];
+  const auto mixed = [&](u32 i) {
     float sum = 0;
     UNROLL for (u32 j = 0; j < kStreams; ++j) sum += read[j] * (streams + j * width)[i];
-    out[i] = sum;
-    squares += sum * sum;
-  }
+    return sum;
+  };
+  for_row<kRowLoads>(width, mixed, [&](u32 i, float sum) { out[i] = sum, squares += sum * sum; });
   const float factor = 1 / sqrt(workgroup_sum(squares) / width + op.epsilon);
-  for (u32 i = thread(); i < width; i += 256) out[i] = out[i] * factor * op.weight.row(0)[i];
+  for_row<2 * kRowLoads>(
+      width, [&](u32 i) { return out[i] * factor * op.weight.row(0)[i]; },
+      [&](u32 i, float value) { out[i] = value; });
 }
 
 KERNEL(write_streams) {
-  float* streams = op.streams.row(grid_x());
-  float weights[kStreamWeights - kStreams];
+  struct Column {
+    float old[kStreams], y;
+  };
+  const u32 width = op.y.width;
+  float *streams = op.streams.row(grid_x()), weights[kStreamWeights - kStreams];
   UNROLL for (u32 i = kStreams; i < kStreamWeights; ++i) weights[i - kStreams] = op.weights.row(grid_x())[i];
-  for_columns(op.y.width, [&](u32 column) {
-    float old[kStreams];
-    UNROLL for (u32 i = 0; i < kStreams; ++i) old[i] = (streams + i * op.y.width)[column];
-    const float y = op.y.row(grid_x())[column];
+  const auto read = [&](u32 place) {
+    Column column{{}, op.y.row(grid_x())[place]};
+    UNROLL for (u32 i = 0; i < kStreams; ++i) column.old[i] = (streams + i * width)[place];
+    return column;
+  };
+  for_columns(width, read, [&](u32 place, const Column& column) {
     UNROLL for (u32 j = 0; j < kStreams; ++j) {
-      float sum = weights[j] * y;
-      UNROLL for (u32 i = 0; i < kStreams; ++i) sum += weights[kStreams * (1 + i) + j] * old[i];
-      (streams + j * op.y.width)[column] = sum;
+      float sum = weights[j] * column.y;
+      UNROLL for (u32 i = 0; i < kStreams; ++i) sum += weights[kStreams * (1 + i) + j] * column.old[i];
+      (streams + j * width)[place] = sum;
     }
   });
 }

@@ -80,7 +80,7 @@ class Costs:
             "pack": lambda: (o.empty(Type.E4M3_32, rows, width), x),
             "gather": lambda: (x, o.empty(Type.E4M3_32, rows, width), None),
             "route": lambda: (ids, floats(6), x, floats(width, 1), None, Scoring.SQRT_SOFTPLUS, 1.5, True),
-            "add_rows": lambda: (x, floats(width), o.tensor([(row, row) for row in range(rows)])),
+            "add_experts": lambda: (x, floats(width), o.tensor(range(rows)), 0),
             "read_streams": lambda: (x, floats(4 * width), floats(4), floats(width, 1), 1e-20),
             "write_streams": lambda: (floats(4 * width), x, floats(24)),
             "engram_gate": lambda: (floats(4 * WIDTH), floats(5 * WIDTH), *[floats(WIDTH, 4)] * 2, 1e-20),

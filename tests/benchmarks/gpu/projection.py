@@ -79,7 +79,7 @@ def _experts(costs, tokens):
     tokens = 2 ** int(np.ceil(np.log2(tokens)))  # so that the layers of the suffix share a few counts
     each = 6 * tokens / _touched(tokens)
     sizes = expert_sizes(tokens, round(min(_touched(tokens), _PAIRS_PER_CALL // each - 1, 12)))
-    call = costs.experts(tuple(sizes)) + costs.row_wise(sum(sizes), "add_rows", WIDTH)
+    call = costs.experts(tuple(sizes)) + costs.row_wise(sum(sizes), "add_experts", WIDTH)
     return call * _touched(tokens) / len(sizes)
 
 

@@ -81,10 +81,15 @@ class _Recorder(CpuBackend):
     def _count_matmul(self, out, _x, weight):
         return f"matmul {weight.type.name}", _product(weight.type, out.rows, weight.rows, weight.width)
 
+    def _count_matmuls(self, outs, x, weights):
+        works = (self._count_matmul(out, x, weight)[1] for out, weight in zip(outs, weights, strict=True))
+        return f"matmul {weights[-1].type.name}", sum(works, Counter())
+
     def _count_stream_weights(self, out, _streams, weight, *_):
         return "stream_weights", _product(weight.type, out.rows, weight.rows, weight.width)
 
-    def _count_experts(self, out, _x, _weights, _pairs, groups, hidden, types, _limit):
+    def _count_experts(self, out, _x, _weights, _pairs, starts, _matrices, first, hidden, *rest):
+        types, groups = rest[:3], np.diff(self._values(starts)[0].clip(first, first + out.rows)).nonzero()[0]
         shapes = (hidden, out.width), (hidden, out.width), (out.width, hidden)
         each = (
             _product(type, out.rows, *shape, len(groups)) for type, shape in zip(types, shapes, strict=True)

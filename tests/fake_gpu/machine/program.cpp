@@ -3,6 +3,7 @@
 #include <memory>
 #include <sstream>
 
+#include "gpu/kernels.h"
 #include "machine/counts.h"
 #include "machine/wave.h"
 #include "runtime/memory.h"
@@ -85,9 +86,9 @@ class Execution {
   }
 
   // All the workgroups that have this y.
-  void run_layer(u32 y) {
+  void run_layer(u32 layer, u32 axis = 1) {
     for (u32 z = 0; z < launch_.grid[2]; ++z) {
-      for (u32 x = 0; x < launch_.grid[0]; ++x) run_workgroup({x, y, z});
+      for (u32 i = 0; i < launch_.grid[1 - axis]; ++i) run_workgroup({axis ? i : layer, axis ? layer : i, z});
     }
   }
 
@@ -144,19 +145,26 @@ class Execution {
   std::vector<u8> shared_;
 };
 
+// Layers along it are alike. Those of a product are its tiles of weights.
+u32 layer_axis(const std::string& name, const Launch& launch) {
+  if (!name.starts_with("matmul_") || name == "matmul_stage") return 1;
+  return reinterpret_cast<const haloq::gpu::Product*>(launch.arguments.data())->groups ? 0 : 1;
+}
+
 // Runs the first two layers of the grid, and takes each further one to add what the second added.
 void count(Execution& execution, const std::string& name, const Launch& launch, const char* path) {
   Counter running;
   counter = &running;
-  execution.run_layer(0);
+  const u32 axis = layer_axis(name, launch);
+  execution.run_layer(0, axis);
   const Counts first = running.counts;
-  if (launch.grid[1] > 1) execution.run_layer(1);
+  if (launch.grid[axis] > 1) execution.run_layer(1, axis);
   counter = nullptr;
   std::ofstream out(path, std::ios::app);
   out << "{\"kernel\": \"" << name << '"';
   const auto write = [&](const char* key, u64 Counts::* field) {
     const u64 second = running.counts.*field - first.*field;
-    out << ", \"" << key << "\": " << first.*field + second * (launch.grid[1] - 1);
+    out << ", \"" << key << "\": " << first.*field + second * (launch.grid[axis] - 1);
   };
   write("instructions", &Counts::instructions);
   write("cycles", &Counts::cycles);

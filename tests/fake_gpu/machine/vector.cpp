@@ -52,6 +52,11 @@ T median(T a, T b, T c) {
 i32 signed_field(u32 x, u32 first, u32 bits) {
   return bits ? i32(i32(x) >> first << (32 - bits)) >> (32 - bits) : 0;
 }
+u32 reversed(u32 x) {
+  u32 out = 0;
+  for (u32 i = 0; i < 32; ++i) out |= (x >> i & 1) << (31 - i);
+  return out;
+}
 u32 low24(u32 x) { return x & 0xffffff; }
 i32 signed24(u32 x) { return i32(x << 8) >> 8; }
 Carried<u32> carried(u64 x) { return {u32(x), bool(x >> 32)}; }
@@ -174,6 +179,7 @@ void add_vector_handlers(Handlers& handlers) {
       OP("v_min_i32", std::min(a, b), i32 a, i32 b),
       OP("v_max_i32", std::max(a, b), i32 a, i32 b),
       OP("v_med3_u32", median(a, b, c), u32 a, u32 b, u32 c),
+      OP("v_bfrev_b32", reversed(a), u32 a),
       OP("v_not_b32", ~a, u32 a),
       OP("v_and_b32", a & b, u32 a, u32 b),
       OP("v_or_b32", a | b, u32 a, u32 b),
@@ -236,6 +242,7 @@ void add_vector_handlers(Handlers& handlers) {
       OP("v_cmp_class_f32", is_of_class(a, b), float a, u32 b),
       {"v_cmp_f32", compare<float>},
       {"v_cmp_i32", compare<i32>},
+      {"v_cmp_u16", compare<u16>},
       {"v_cmp_u32", compare<u32>},
       {"v_cmp_i64", compare<i64>},
       {"v_cmp_u64", compare<u64>},

@@ -74,7 +74,12 @@ struct StaleView {
   u64 bytes_to_copy = 0;
 } stale;
 
-constexpr int kHipShared = 65536, kCudaShared = 101376;
+#ifdef FAKE_HOPPER
+constexpr int kCudaShared = 232448;
+#else
+constexpr int kCudaShared = 101376;
+#endif
+constexpr int kHipShared = 65536;
 
 std::mutex mutex;
 thread_local bool has_context = false;  // CUDA's, which each thread must make current
@@ -394,6 +399,14 @@ int cuLaunchKernel(void* function, unsigned x, unsigned y, unsigned z, unsigned 
   const u8* first = static_cast<const u8*>(parameters[0]);
   const u8* last = first + parameter_bytes().at(static_cast<NamedFunction*>(function)->name);
   return IN_CONTEXT(enqueue(function, stream, {{x, y, z}, threads_x, {first, last}, shared_bytes}));
+}
+
+int cuLaunchKernelEx(const void* settings, void* function, void** parameters, void** extra) {
+  const auto& [grid, threads, shared_bytes, stream, attributes, count] =
+      *static_cast<const CudaLaunch*>(settings);
+  if (count != 1 || attributes->kind != kMayOverlapLastKernel) return kInvalidValue;
+  return cuLaunchKernel(function, grid[0], grid[1], grid[2], threads[0], threads[1], threads[2], shared_bytes,
+                        stream, parameters, extra);
 }
 
 int cuMemcpyHtoDAsync_v2(void* to, const void* from, std::size_t bytes, void* stream) {

@@ -1,4 +1,4 @@
-// Stands in for native/gpu/targets/machine.h, so that the kernels' source compiles for a CPU.
+// Stands in for a target's machine.h, so that the kernels' source compiles for a CPU.
 #pragma once
 
 #include <cstdlib>
@@ -8,11 +8,12 @@
 #include "shim/workgroup.h"
 
 #define DEVICE inline
+#define TABLE constexpr
 #define UNROLL
 #define ROLLED
-#define KERNEL(name)                                                                \
-  static void name##_body(const decltype(kernel::name)::Arguments& op);             \
-  static const bool name##_known = fake_gpu::add_kernel(kernel::name, name##_body); \
+#define KERNEL(name)                                                                            \
+  static void name##_body(const decltype(kernel::name)::Arguments& op);                         \
+  static const bool name##_known = fake_gpu::add_kernel(kernel::name.on(kTarget), name##_body); \
   static void name##_body(const decltype(kernel::name)::Arguments& op)
 
 namespace fake_gpu {
@@ -21,7 +22,8 @@ template <class Arguments>
 bool add_kernel(const haloq::gpu::Kernel<Arguments>& kernel, void (*body)(const Arguments&)) {
   parameter_bytes()[kernel.name] = sizeof(Arguments);
   kernels()[kernel.name] = [kernel, body](const Launch& launch) {
-    if (launch.arguments.size() != sizeof(Arguments) || launch.threads != u32(kernel.threads)) {
+    if (launch.arguments.size() != sizeof(Arguments) || launch.threads != u32(kernel.threads) ||
+        launch.shared_bytes != u32(kernel.shared_bytes)) {
       fault(std::string("a launch does not fit ") + kernel.name);
     }
     Arguments arguments;
@@ -37,6 +39,8 @@ bool add_kernel(const haloq::gpu::Kernel<Arguments>& kernel, void (*body)(const 
 
 namespace haloq::gpu {
 
+constexpr Target kTarget = Target::SHIM_TARGET;
+
 inline u32 thread() { return fake_gpu::place.thread; }
 inline i32 same_in_wave(i32 value) { return value; }
 inline u32 wave() { return thread() / 32; }
@@ -46,13 +50,22 @@ inline u32 grid_z() { return fake_gpu::place.workgroup[2]; }
 
 template <class T>
 T& shared() {
-  static void* const memory = std::aligned_alloc(32, (sizeof(T) + 31) / 32 * 32);
+  constexpr std::size_t kAlignment = kTarget == Target::Gfx1151 ? 32 : 1024,
+                        kSlack = kTarget == Target::Gfx1151 ? 0 : 16;
+  static void* const memory =
+      std::aligned_alloc(kAlignment, tiles(sizeof(T) + kSlack, kAlignment) * kAlignment);
   static u64 owner = 0;
   if (owner != fake_gpu::place.serial) std::memset(memory, 0xff, sizeof(T));
   owner = fake_gpu::place.serial;
   return *static_cast<T*>(memory);
 }
 
+template <class T>
+T& large_shared() {
+  return shared<T>();
+}
+
+inline void prefetch(const void*) {}
 inline void barrier() { fake_gpu::meet(fake_gpu::Meeting::Barrier); }
 inline void increment(u32& counter) { ++counter; }
 
@@ -76,7 +89,8 @@ inline f32x8 wmma(Halves a, Halves b, f32x8 sums) {
   std::memcpy(matrices.a[lane], &a, 32);
   std::memcpy(matrices.b[lane], &b, 32);
   std::memcpy(matrices.sums[lane], &sums, 32);
-  fake_gpu::meet(fake_gpu::Meeting::Wmma);
+  fake_gpu::exchange.together = [] { fake_gpu::exchange.matrices.multiply(); };
+  fake_gpu::meet(fake_gpu::Meeting::Together);
   std::memcpy(&sums, matrices.sums[lane], 32);
   return sums;
 }
@@ -99,3 +113,7 @@ inline u32 fma_halves(u32 a, u32 b, u32 c) {
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
 
 }  // namespace haloq::gpu
+
+#ifdef SHIM_NVIDIA
+#include "shim/nvidia.h"
+#endif

@@ -83,8 +83,8 @@ Meeting run_wave(u32 first) {
       if (fibers[first + lane].at != meeting)
         fault("only some lanes of a wave came to a barrier or an exchange");
     }
-    if (meeting == Meeting::Wmma) {
-      exchange.matrices.multiply();
+    if (meeting == Meeting::Together) {
+      exchange.together();
     } else if (meeting == Meeting::Exchange) {
       std::memcpy(exchange.taken, exchange.given, sizeof exchange.taken);
     } else {

@@ -19,11 +19,12 @@ struct Exchange {
   Matrices matrices;
   u32 given[32];
   u32 taken[32];
+  void (*together)();  // runs once, when all have come
 };
 extern Exchange exchange;
 
 // At a barrier the workgroup meets, and otherwise the wave. It is a fault if lanes come to different kinds.
-enum class Meeting { End, Barrier, Exchange, Wmma };
+enum class Meeting { End, Barrier, Exchange, Together };
 void meet(Meeting meeting);
 
 void run_grid(const Launch& launch, const std::function<void()>& body);

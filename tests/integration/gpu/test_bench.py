@@ -20,8 +20,8 @@ _OPERANDS = """
 o = Operands(opening.connect(choice, False))
 out, table = o.output(1, 32), o.empty(Type.F32, 3, 32)
 def through(address):
-    groups = np.array([[address] * 3 + [1]])
-    o.backend.experts(out, o.input(1, 32), o.input(1, 1), o.tensor([0]), groups, 3, [Type.F32] * 3, 1)
+    sorting = o.tensor([0]), o.tensor([[0, 1]]), o.addresses([[address] * 3])
+    o.backend.experts(out, o.input(1, 32), o.input(1, 1), *sorting, 0, 3, *[Type.F32] * 3, 1)
 """
 _MISTAKES = {
     "overrun": "o.backend.gather(out, table, o.tensor([3]))",

@@ -14,7 +14,9 @@ from support import operands, operation_cases
 _EXPERTS = (Type.IQ2_XXS, Type.IQ2_XXS, Type.Q2_K)
 
 
-@pytest.mark.parametrize("engine", ["shim", "machine"])
+@pytest.mark.parametrize(
+    "engine", ["shim", "machine", "sm_80", pytest.param("sm_90a", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
 def test_a_kernel_matches_the_cpu_and_gives_a_row_the_same_bits_in_any_batch(backend, case, engine):
     gpu = backend(engine, case.exact)

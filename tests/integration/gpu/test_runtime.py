@@ -14,6 +14,8 @@ from haloq.native import CpuBackend, Type
 
 VENDORS = ("hip", "cuda")
 
+_ENGINES = {"hip": "shim", "cuda": "sm_80"}
+
 
 def floats(backend, *values):
     tensor = backend.allocate(4 * len(values)).view(Type.F32, 1, len(values))
@@ -30,7 +32,7 @@ def doubling(backend, x, y):
 
 @pytest.fixture(params=["cpu", *VENDORS])
 def any_backend(request):
-    return CpuBackend(1) if request.param == "cpu" else bench.backend("shim", name=request.param)
+    return CpuBackend(1) if request.param == "cpu" else bench.backend(_ENGINES[request.param])
 
 
 @pytest.mark.parametrize("graphs", [True, False])
@@ -68,7 +70,7 @@ def test_only_launches_can_be_recorded(any_backend):
 
 @pytest.mark.parametrize("name", VENDORS)
 def test_a_replay_is_one_launch_and_one_wait_and_a_profile_sees_its_kernels(name):
-    backend = bench.backend("shim", name=name)
+    backend = bench.backend(_ENGINES[name])
     x, y = floats(backend, 1), floats(backend, 0)
     graph, before = doubling(backend, x, y), backend.counts
     backend.replay(graph)
@@ -86,7 +88,7 @@ def test_a_replay_is_one_launch_and_one_wait_and_a_profile_sees_its_kernels(name
 @pytest.mark.parametrize("schedule", ["", "eager-transfers"])
 def test_transfers_and_work_are_ordered_without_the_host(name, schedule, monkeypatch):
     monkeypatch.setenv("FAKE_GPU_FAULT", schedule)
-    backend = bench.backend("shim", name=name)
+    backend = bench.backend(_ENGINES[name])
     slot, total, pinned = floats(backend, 1), floats(backend, 0), backend.allocate_pinned(8)
     (ctypes.c_float * 2).from_address(pinned.host_address)[:] = 10, 100
     for offset in (0, 4):
@@ -98,7 +100,7 @@ def test_transfers_and_work_are_ordered_without_the_host(name, schedule, monkeyp
 
 
 def test_any_thread_may_use_a_cuda_backend():
-    backend = bench.backend("shim", name="cuda")
+    backend = bench.backend("sm_80")
     assert (backend.name, backend.compute_capability, backend.compute_units) == ("cuda", 89, 20)
     with ThreadPoolExecutor(1) as other:
         assert other.submit(lambda: backend.download(floats(backend, 3)).tolist()).result() == [[3]]
@@ -107,7 +109,7 @@ def test_any_thread_may_use_a_cuda_backend():
 def test_the_compilers_log_is_in_the_error(monkeypatch):
     monkeypatch.setenv("FAKE_GPU_FAULT", "compile")
     with pytest.raises(Exception, match=r"did not take the kernels: .*\nptxas: no good"):
-        bench.backend("shim", name="cuda", code_object=Path(__file__))
+        bench.backend("sm_80", code_object=Path(__file__))
 
 
 def test_our_prototypes_agree_with_nvidias_header():

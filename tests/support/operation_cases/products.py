@@ -65,10 +65,11 @@ def experts(on, random, rows, pick, types, shape):
     x, weights = random.normal(rows, width)[pick], 1 + random.normal(rows, used, deviation=0.1)[pick]
     ids = np.array([(0, 1 + row % 3 if row else 4) for row in range(rows)])[pick].reshape(-1)
     pairs = ids.argsort(kind="stable")
-    groups = [[*(each.address for each, _ in matrices[e]), (ids == e).sum()] for e in np.unique(ids)]
+    table = np.array([[each.address for each, _ in own] for own in matrices], np.int64)
+    sorting = on.put(pairs), on.put([np.append(0, np.bincount(ids, minlength=count).cumsum())])
     out = on.out(len(pairs), width)
     on.backend.experts(
-        out, on.put(x), on.put(weights), on.put(pairs), np.array(groups, np.int64), hidden, types, 1.5
+        out, on.put(x), on.put(weights), *sorting, on.raw(table, Type.I64, 3), 0, hidden, *types, 1.5
     )
 
     def expected():

@@ -144,16 +144,15 @@ def route(on, random, rows, pick, shape, scoring, ids):
 
 
 @cases(41, width=WIDTHS)
-def add_rows(on, random, rows, pick, width):
+def add_experts(on, random, rows, pick, width):
     total, parts = random.normal(rows, width)[pick], random.normal(50, width)
-    own = [random.integers(50, size=row % 7) for row in range(rows)][pick]
-    moves = np.array([(row, part) for row in reversed(range(len(own))) for part in own[row]])
-    on.backend.add_rows(out := on.put(total), on.put(parts), on.put(moves))
+    places = random.integers(70, size=(rows, 7))[pick]
+    on.backend.add_experts(out := on.put(total), on.put(parts), on.put(places), 9)
 
     def expected():
         in_order = total.astype(np.float32)
-        for row, part in moves:
-            in_order[row] += parts[part].astype(np.float32)
+        for (row, _), place in np.ndenumerate(places):
+            in_order[row] += parts[place - 9].astype(np.float32) if 9 <= place < 59 else 0
         return in_order
 
     return Result(on.get(out), expected, EQUAL)

@@ -38,7 +38,7 @@ def plan_for(name, reading, vision=False, **chosen):
     layout, needs = model(name)
     needs = needs_with_vision() if vision else needs
     settings = EngineSettings(None, threads=2, **chosen)
-    return plan(layout, needs, reading, settings, workspace_bytes(reading.on_gpu, settings))
+    return plan(layout, needs, reading, settings, workspace_bytes(reading, settings))
 
 
 def size_in(error, pattern):

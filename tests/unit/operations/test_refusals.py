@@ -16,7 +16,8 @@ _ANY_ROWS = {
     "gather": {1},
     "route": {3},
     "sample": {3, 4},
-    "add_rows": {0, 1, 2},
+    "add_experts": {1},
+    "experts": {0},
     "sparse_attention": {3},
 }
 _ANY_WIDTH = {
@@ -26,7 +27,7 @@ _ANY_WIDTH = {
     "route": {2},
     "select": {0, 6},
     "sparse_attention": {6},
-    "experts": {2},
+    "add_experts": {2},
     "rotate": {0, 1},
 }
 

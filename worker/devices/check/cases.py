@@ -18,7 +18,13 @@ PACKED_TYPES = (Type.E4M3_32, Type.E2M1_16, Type.E2M1_32, Type.E4M3_TAIL)
 # Of a row's largest value. F16 has 11 bits, and an expert rounds four times in a row.
 F32_TOLERANCE = 2e-5
 F16_TOLERANCE = 4e-3
-_ROUNDING = (row_cases.matmul, row_cases.experts, state_cases.attention, state_cases.sparse_attention)
+_ROUNDING = (
+    row_cases.matmul,
+    row_cases.matmuls,
+    row_cases.experts,
+    state_cases.attention,
+    state_cases.sparse_attention,
+)
 
 
 @dataclass(frozen=True)
@@ -65,8 +71,12 @@ def _one_form() -> Iterator[tuple[Any, ...]]:
     yield row_cases.copy_and_zero, 67, 4111
     yield from ((row_cases.gather, type, 5, 1280) for type in (*WEIGHT_TYPES, *PACKED_TYPES))
     yield from ((row_cases.pack, type, 19, 192) for type in (Type.F32, Type.BF16, *PACKED_TYPES))
-    for function in (row_cases.scale_and_add, row_cases.rms_norm, row_cases.swiglu, row_cases.add_rows):
+    for function in (row_cases.scale_and_add, row_cases.rms_norm, row_cases.swiglu, row_cases.add_experts):
         yield function, 5, 1101
+    yield row_cases.group_pairs, 300, 7, 3
+    yield row_cases.group_pairs, 5, 45, 6
+    yield from ((state_cases.store_entries, type, 7, 192) for type in (Type.BF16, Type.E2M1_16))
+    yield from ((state_cases.extend_recent, type, 6, 5, 576) for type in (Type.F32, Type.E4M3_32))
     yield row_cases.layer_norm, 5, 1101
     yield row_cases.gelu, 5, 1101
     yield row_cases.rotate, 5, 35
@@ -86,11 +96,15 @@ def _two_forms() -> Iterator[tuple[Any, ...]]:
     for type in WEIGHT_TYPES:
         yield row_cases.matmul, type, 21, 75, _ragged_width(type)
     yield row_cases.matmul, Type.F16, 5, 19, 203
+    yield row_cases.matmul, Type.Q8_0, 21, 75, 896
+    yield row_cases.matmuls, (Type.F32, Type.Q8_0, Type.Q8_0, Type.Q4_0), 21, 384
     yield row_cases.matmul, Type.Q8_0, 21, 75, 96, 3
     yield row_cases.experts, (Type.IQ2_XXS, Type.IQ2_XXS, Type.Q2_K), 5, 3, 256, 512
     yield row_cases.experts, (Type.Q8_0, Type.F16, Type.F32), 19, 4, 96, 37
     yield state_cases.attention, Type.F16, 13, 6, 2, 48
     yield state_cases.attention, Type.F16, 23, 1, 1, 128
+    yield state_cases.attention, Type.F16, 19, 4, 2, 64, 10
+    yield state_cases.attention, Type.F16, 5, 3, 1, 256, 5
     yield state_cases.attention, Type.F32, 5, 2, 1, 80
     yield state_cases.sparse_attention, Type.E4M3_32, Type.E2M1_16, 5, 3, 512, 37
     yield state_cases.sparse_attention, Type.E4M3_TAIL, Type.E4M3_TAIL, 5, 5, 192
@@ -101,8 +115,10 @@ def _two_forms() -> Iterator[tuple[Any, ...]]:
 
 
 def _wide_tiles() -> Iterator[tuple[Any, ...]]:
-    for type in WEIGHT_TYPES:
-        yield row_cases.matmul, type, 149, 901, _ragged_width(type)
+    """One kernel serves all the types that have no unpacker of their own."""
+    for name in ("F32", "F16", "BF16", "Q2_K", "Q4_K", "Q6_K", "IQ2_XXS", "Q5_K", "MXFP4"):
+        yield row_cases.matmul, Type[name], 149, 901, _ragged_width(Type[name])
+    yield row_cases.matmul, Type.Q8_0, 149, 901, 384
     yield row_cases.experts, (Type.IQ2_XXS, Type.IQ2_XXS, Type.Q2_K), 133, 8, 256, 256
     yield state_cases.sparse_attention, Type.E4M3_32, Type.E2M1_16, 5, 67, 512, 37
 

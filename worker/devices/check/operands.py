@@ -62,12 +62,25 @@ class Operands:
         self.backend.upload(self._held[-1], np.concatenate([chunk.reshape(-1) for chunk in chunks]))
         return self._held[-1]
 
+    def addresses(self, values: ArrayLike) -> Tensor:
+        array = np.asarray(values, np.int64)
+        self.backend.upload(table := self.empty(Type.I64, *array.shape), array)
+        return table
+
+    def grouped(
+        self, ids: ArrayLike, experts: int, tally: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The pairs, places and starts of these choices."""
+        chosen = self.tensor(ids)
+        pairs, places = self.tensor(np.full(np.size(ids), -1)), self.tensor(np.full(np.shape(ids), -1))
+        starts = self.tensor(np.full((1, experts + 1), -1))
+        self.backend.group_pairs(pairs, places, starts, chosen, tally)
+        return pairs, places, starts
+
     def page_table(self, entries: Tensor, sequences: int, page_entries: int) -> Tensor:
         """Deals the entries out evenly, with each sequence's pages in reverse order."""
         pages = np.arange(entries.rows // page_entries).reshape(sequences, -1)[:, ::-1]
-        table = self.empty(Type.I64, *pages.shape)
-        self.backend.upload(table, entries.address - 64 + pages * entries.slice(0, page_entries).nbytes)
-        return table
+        return self.addresses(entries.address - 64 + pages * entries.slice(0, page_entries).nbytes)
 
     def pages(self, table: Tensor, owners: Sequence[int], page_entries: int, width: int, type: Type) -> Pages:
         starts = np.searchsorted(owners, np.arange(table.rows + 1))

@@ -53,12 +53,12 @@ def _product(o: Operands, rows: int, outputs: int) -> _Timed:
 def _experts(o: Operands, rows: int, count: int) -> _Timed:
     shapes = list(zip(_EXPERT_TYPES, (_HIDDEN, _HIDDEN, _WIDTH), (_WIDTH, _WIDTH, _HIDDEN), strict=True))
     matrices = [[o.weights(*shape) for shape in shapes] for _ in range(count)]
-    groups = np.array([[*(matrix.address for matrix in expert), rows] for expert in matrices])
+    table = o.addresses([[matrix.address for matrix in expert] for expert in matrices])
     x, weights = o.packed(Type.F32, o.normal(rows, _WIDTH)), o.input(rows, count)
-    pairs = o.tensor(np.arange(rows * count).reshape(rows, count).T.ravel())
+    pairs, _, starts = o.grouped(np.tile(np.arange(count), (rows, 1)), count)
     out = o.empty(Type.F32, rows * count, _WIDTH)
     return (
-        lambda: o.backend.experts(out, x, weights, pairs, groups, _HIDDEN, _EXPERT_TYPES, 10),
+        lambda: o.backend.experts(out, x, weights, pairs, starts, table, 0, _HIDDEN, *_EXPERT_TYPES, 10),
         6 * rows * count * _WIDTH * _HIDDEN,
         count * sum(matrix.nbytes for matrix in matrices[0]),
     )

@@ -87,6 +87,13 @@ def matmul(o: Operands, type: Type, rows: int, outputs: int, width: int, parts: 
     return o.read(out)
 
 
+def matmuls(o: Operands, types: tuple[Type, ...], rows: int, width: int) -> Rows:
+    weights = [o.weights(type, 19 + 70 * i, width) for i, type in enumerate(types)]
+    outs = [o.output(rows, weight.rows) for weight in weights]
+    o.backend.matmuls(outs, o.input(rows, width), weights)
+    return np.hstack([o.read(out) for out in outs])
+
+
 def route(o: Operands, scoring: Scoring, rows: int, experts: int, used: int) -> Rows:
     logits = np.round(o.normal(rows, experts, 6))  # with ties, where the first row of biases applies
     biases = o.tensor(o.normal(2, experts) * [[0], [0.3]])
@@ -99,31 +106,49 @@ def route(o: Operands, scoring: Scoring, rows: int, experts: int, used: int) -> 
 def experts(
     o: Operands, types: tuple[Type, Type, Type], rows: int, count: int, width: int, hidden: int
 ) -> Rows:
-    """Every row takes expert 0, so one group is large and the others are small."""
-    chosen = np.stack([np.zeros(rows, int), o.random.integers(1, count, rows)], 1)[o.keep].ravel()
+    """Every row takes expert 0, so one group is large and the others are small. They come in two turns."""
+    chosen = np.stack([np.zeros(rows, int), o.random.integers(1, count, rows)], 1)[o.keep]
     shapes = ((hidden, width), (hidden, width), (width, hidden))
     addresses = [
         [o.weights(type, *shape).address for type, shape in zip(types, shapes, strict=True)]
         for _ in range(count)
     ]
-    groups = np.column_stack([addresses, np.bincount(chosen, minlength=count)])
-    pairs, out = np.argsort(chosen, kind="stable"), o.tensor(np.zeros((len(chosen), width)))
-    x, weights = o.input(rows, width), o.input(rows, 2)
-    o.backend.experts(out, x, weights, o.tensor(pairs), groups[groups[:, 3] > 0], hidden, types, 2)
-    return o.read(out)[np.argsort(pairs)].reshape(x.rows, -1)
+    pairs, places, starts = o.grouped(chosen, count)
+    x, weights, out = o.input(rows, width), o.input(rows, 2), o.tensor(np.zeros((chosen.size, width)))
+    cut, odd = chosen.size * 3 // 4, np.arange(count)[:, None] % 2
+    for first, stop, present in ((0, cut, 1), (cut, chosen.size, odd), (cut, chosen.size, 1 - odd)):
+        matrices = o.addresses(np.array(addresses) * present)
+        o.backend.experts(
+            out.slice(first, stop), x, weights, pairs, starts, matrices, first, hidden, *types, 2
+        )
+    return o.read(out)[o.read(places)[:, :2]].reshape(x.rows, -1)
 
 
-def add_rows(o: Operands, rows: int, width: int) -> Rows:
+def group_pairs(o: Operands, rows: int, count: int, used: int) -> Rows:
+    """Places depend on the batch, so each row gets the numbers of wrong pairs, places, starts and tallies."""
+    ids = np.sort([o.random.permutation(count)[:used] for _ in range(rows)])[o.keep]
+    tally = o.tensor(np.ones((2, count), int))
+    pairs, places, starts = (o.read(each)[:, : each.width].ravel() for each in o.grouped(ids, count, tally))
+    order, sizes = ids.argsort(axis=None, kind="stable"), np.bincount(ids.ravel(), minlength=count)
+    wrong = [
+        (pairs != order).sum(),
+        (places != order.argsort()).sum(),
+        (starts != np.append(0, sizes.cumsum())).sum(),
+        (o.read(tally)[:, :count] != [sizes + 1, (sizes > 0) + 1]).sum(),
+    ]
+    return np.tile(wrong, (len(ids), 1))
+
+
+def add_experts(o: Operands, rows: int, width: int) -> Rows:
     total, parts = o.input(rows, width), o.tensor(o.normal(11, width))
-    sources = [o.random.integers(11, size=1 + row % 3) for row in range(rows)][o.keep]
-    moves = [(row, part) for row, own in enumerate(sources) for part in own]
-    o.backend.add_rows(total, parts, o.tensor(moves))
+    o.backend.add_experts(total, parts, o.rows(o.random.integers(19, size=(rows, 6))), 4)
     return o.read(total)
 
 
 def pool(o: Operands, rows: int, width: int, ratio: int, overlap: bool) -> Rows:
     values, gates = (o.tensor(o.normal(rows * ratio, width * (1 + overlap), 3)) for _ in range(2))
     groups = [(row * ratio, (row - 1) * ratio if row % 3 else -1) for row in range(rows)]
+    groups[2] = -1, -1
     out = o.output(rows, width)
     o.backend.pool(out, values, gates, o.rows(groups), ratio)
     return o.read(out)

@@ -15,10 +15,12 @@ def _owners(rows: int) -> list[int]:
     return [0 if row == 0 else 1 if row < 2 * rows // 3 else 2 for row in range(rows)]
 
 
-def attention(o: Operands, type: Type, rows: int, heads: int, key_heads: int, head_width: int) -> Rows:
+def attention(
+    o: Operands, type: Type, rows: int, heads: int, key_heads: int, head_width: int, pages: int = 2
+) -> Rows:
     """The rest of each last page is never written, and holds NaNs."""
-    length, width = KEY_TILE + 21, key_heads * head_width
-    cache = o.empty(type, _SEQUENCES * 2 * KEY_TILE, 2 * width)
+    length, width = (pages - 1) * KEY_TILE + 21, key_heads * head_width
+    cache = o.empty(type, _SEQUENCES * pages * KEY_TILE, 2 * width)
     o.backend.upload(cache, np.full((cache.rows, row_bytes(type, 2 * width)), 255, np.uint8))
     table = o.page_table(cache, _SEQUENCES, KEY_TILE)
     keys, values = (o.tensor(o.normal(_SEQUENCES * length, width)) for _ in range(2))
@@ -31,6 +33,33 @@ def attention(o: Operands, type: Type, rows: int, heads: int, key_heads: int, he
     out, queries = o.output(rows, heads * head_width), o.input(rows, heads * head_width)
     o.backend.attention(out, queries, o.rows(visible), readers, head_width, 2 * head_width**-0.5)
     return o.read(out)
+
+
+def store_entries(o: Operands, type: Type, rows: int, width: int) -> Rows:
+    entries = o.packed(type, o.normal(_SEQUENCES * 2 * _PAGE_ENTRIES, width))
+    owners, indices = np.array(_owners(rows)), o.random.permutation(2 * _PAGE_ENTRIES)[:rows]
+    pages = o.pages(
+        o.page_table(entries, _SEQUENCES, _PAGE_ENTRIES), list(owners[o.keep]), _PAGE_ENTRIES, width, type
+    )
+    o.backend.store_entries(o.input(rows, width), o.rows(np.where(np.arange(rows) == 2, -1, indices)), pages)
+    places = (2 * owners + 1 - indices // _PAGE_ENTRIES) * _PAGE_ENTRIES + indices % _PAGE_ENTRIES
+    return o.read(entries)[places[o.keep]]
+
+
+def extend_recent(o: Operands, type: Type, sequences: int, kept: int, width: int) -> Rows:
+    """Its rows are sequences, with fewer and with more new rows than are kept."""
+    lengths, firsts = 1 + np.arange(sequences) * (kept - 1) // 2, o.random.integers(50, size=sequences)
+    news, olds = [o.normal(n, width) for n in lengths][o.keep], o.normal(sequences, kept * width)[o.keep]
+    lengths, firsts, recent = lengths[o.keep], firsts[o.keep], o.packed(type, olds.reshape(-1, width))
+    owners = np.arange(len(lengths)).repeat(lengths)
+    pages = o.pages(o.page_table(recent, len(lengths), kept), list(owners), kept, width, type)
+    positions = np.concatenate([first + np.arange(n) for first, n in zip(firsts, lengths, strict=True)])
+    joined = o.empty(type, len(owners) + kept * len(lengths), width)
+    o.backend.extend_recent(joined, o.tensor(np.vstack(news)), o.tensor(positions), pages)
+    parts = np.split(o.read(joined), (lengths + kept).cumsum()[:-1])
+    most_rows = kept + 1 + (sequences - 1) * (kept - 1) // 2
+    padded = [np.pad(part, ((0, most_rows - len(part)), (0, 0))).ravel() for part in parts]
+    return np.hstack([padded, o.read(recent).reshape(len(lengths), -1)])
 
 
 def sparse_attention(

@@ -76,6 +76,11 @@ class ExpertCache:
         """Of each expert's gate, up and down. Valid while `resident`."""
         return self._layer_addresses[layer]
 
+    def note_resident_use(self, pairs: NDArray[np.int32], hits: int) -> None:
+        """Resident experts are used without `stream`. `pairs` has a row for each layer."""
+        self._usage.counts += pairs
+        self._counters.expert_hits += hits
+
     def stream(self, layer: int, experts: Ints, pair_counts: Ints, in_order: bool, sweep: bool) -> Groups:
         """Yields ascending subsets of `experts`, each with its gate, up and down addresses.
 

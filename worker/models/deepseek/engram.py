@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,7 @@ class EngramTables:
             return
         self._token_map = np.array(self._engram.token_map, np.int64)
         self._readers = {name: RowReader(infos[name], counters) for name in self._engram.row_counts()}
+        self._inputs = {layer: partial(self._rows, layer) for layer in self._engram.tables}
         for layer, table in self._engram.tables.items():
             # One dialect has the two norms' weights already multiplied.
             factors = [read_floats(infos[name]) for name in table.gate_factors]
@@ -55,19 +57,19 @@ class EngramTables:
     def reading(self, batch: Batch) -> Iterator[None]:
         """The rows depend only on token ids, so they are read while the layers before theirs run."""
         try:
-            self.read_ahead(batch, 0)
+            self.read_ahead(batch.tiles, 0)
             yield
         finally:
             self._cancel_reads()
 
-    def read_ahead(self, batch: Batch, first_layer: int) -> None:
+    def read_ahead(self, tiles: list[Tile], first_layer: int) -> None:
         """In place of all that was asked for before."""
         self._cancel_reads()
         if not (engram := self._engram) or first_layer > max(engram.tables):
             return
-        ngrams = [self._ngrams(engram, tile)[tile.tokens >= 0] for tile in batch.tiles]
+        ngrams = [self._ngrams(engram, tile)[tile.tokens >= 0] for tile in tiles]
         for layer, table in engram.tables.items():
-            for tile, own in zip(batch.tiles, ngrams, strict=True) if layer >= first_layer else ():
+            for tile, own in zip(tiles, ngrams, strict=True) if layer >= first_layer else ():
                 rows = table_rows(engram, table, own).reshape(-1)
                 self._pending[layer, tile] = self._readers[table.rows].fetch(rows)
 
@@ -76,15 +78,24 @@ class EngramTables:
 
     def take_rows(self, layer: int, tile: Tile) -> Tensor:
         """Each token's, side by side. An image's positions get zeros, which change no stream."""
-        model, engram, read = self._model, self._engram, self._pending.pop((layer, tile)).result()
+        model, engram = self._model, self._engram
         assert engram
-        if tile.has_image:
-            of_text, read = read, np.zeros((tile.rows * engram.columns, read.shape[1]), np.uint8)
-            read[(tile.tokens >= 0).repeat(engram.columns)] = of_text
+        read = model.input(tile, self._inputs[layer])
+        tile.inputs.pop(self._inputs[layer], None)  # too large to keep for a whole sweep
         type = Type.E4M3_32 if engram.packed else Type[model.layout.tensors[engram.tables[layer].rows].type]
-        model.backend.upload(stored := model.scratch.take(len(read), engram.row_values, type), read)
-        model.backend.gather(rows := model.scratch.take(stored.rows, stored.width), stored, None)
+        rows = model.scratch.take(read.rows, engram.row_values)
+        model.backend.gather(rows, read.view(type, read.rows, engram.row_values), None)
         return rows.reshape(engram.columns * engram.row_values)
+
+    def _rows(self, layer: int, tile: Tile) -> NDArray[np.uint8]:
+        assert self._engram
+        if (layer, tile) not in self._pending:  # a replayed step
+            self.read_ahead([tile], layer)
+        read, columns = self._pending.pop((layer, tile)).result(), self._engram.columns
+        if tile.has_image:
+            of_text, read = read, np.zeros((tile.rows * columns, read.shape[1]), np.uint8)
+            read[(tile.tokens >= 0).repeat(columns)] = of_text
+        return read
 
     def _cancel_reads(self) -> None:
         for pending in self._pending.values():
@@ -96,9 +107,10 @@ class EngramTables:
         history = engram.ngram_length - 1
         parts = []
         for piece in tile.pieces:
-            known = piece.segment.tokens[max(piece.start - history, 0) : piece.stop]
-            padded = np.concatenate([np.full(piece.rows + history - len(known), -1), known])
-            parts.append(padded[np.arange(piece.rows)[:, None] + np.arange(history, -1, -1)])
-        tokens = np.concatenate(parts)
+            if piece.start < history:
+                parts.append(np.full(history - piece.start, -1))
+            parts.append(piece.segment.tokens[max(piece.start - history, 0) : piece.stop])
+        places = np.arange(tile.rows) + (tile.owners + 1) * history
+        tokens = np.concatenate(parts)[places[:, None] - np.arange(history + 1)]
         ended = np.logical_or.accumulate(tokens < 0, axis=1)
         return np.where(ended, engram.pad_id, self._token_map[np.maximum(tokens, 0)])

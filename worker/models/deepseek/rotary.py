@@ -1,6 +1,7 @@
 """DeepSeek's rotary positions, which turn the last values of a head."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,9 @@ from numpy.typing import NDArray
 
 from haloq.native import Backend, Tensor, rotary_angles
 from haloq.worker.files.layouts import DeepseekLayout
-from haloq.worker.layers.batch import Tile
-from haloq.worker.layers.scratch import Scratch
+from haloq.worker.layers.batch import ByPosition, Tile
+from haloq.worker.layers.model import Model
+from haloq.worker.models.deepseek.groups import Groups, groups_of
 
 
 class Rotation(NamedTuple):
@@ -26,22 +28,38 @@ class Rotation(NamedTuple):
         self.backend.rotate(x, self.angles, head_size, head_size - self.angles.width, True)
 
 
+@dataclass(frozen=True, eq=False)
+class _Angles(ByPosition):
+    frequencies: NDArray[np.float32]
+
+    def at(self, positions: NDArray[np.int32]) -> NDArray[np.float32]:
+        return rotary_angles(positions, self.frequencies)
+
+
+@dataclass(frozen=True)
+class _GroupAngles:
+    """A group has the position of its first token."""
+
+    angles: _Angles
+    groups: Groups
+
+    def __call__(self, tile: Tile) -> NDArray[np.float32]:
+        return self.angles.at(tile.positions[self.groups.rows(tile)] + 1 - self.groups.ratio)
+
+
 class Rotary:
-    def __init__(self, layout: DeepseekLayout, backend: Backend, scratch: Scratch) -> None:
-        self._ratios, self._backend, self._scratch = layout.ratios, backend, scratch
-        self._frequencies = {compressed: frequencies(layout, compressed) for compressed in (False, True)}
+    def __init__(self, model: Model[DeepseekLayout]) -> None:
+        self._model, self._ratios = model, model.layout.ratios
+        self._angles = {each: _Angles(frequencies(model.layout, each)) for each in (False, True)}
 
     def of(self, layer: int, tile: Tile) -> Rotation:
-        return self._at(layer, tile.positions)
+        return Rotation(self._model.backend, self._model.input(tile, self._angles[self._ratios[layer] > 0]))
 
     def of_groups(self, layer: int, tile: Tile) -> Rotation:
-        """For the groups that the tile completes. A group has the position of its first token."""
-        ends, ratio = tile.positions + 1, self._ratios[layer]
-        return self._at(layer, ends[ends % ratio == 0] - ratio)
-
-    def _at(self, layer: int, positions: NDArray[np.int32]) -> Rotation:
-        angles = rotary_angles(positions, self._frequencies[self._ratios[layer] > 0])
-        return Rotation(self._backend, self._scratch.put(angles))
+        if self._ratios[layer] == 1:
+            return self.of(layer, tile)
+        angles = _GroupAngles(self._angles[True], groups_of(self._ratios[layer]))
+        return Rotation(self._model.backend, self._model.input(tile, angles))
 
 
 def frequencies(layout: DeepseekLayout, compressed: bool) -> NDArray[np.float32]:

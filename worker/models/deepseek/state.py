@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from haloq.native import Tensor, Type, row_bytes
+from haloq.native import Pages, Tensor, Type, row_bytes
 from haloq.worker.files.layouts import DeepseekLayout
 from haloq.worker.files.layouts.deepseek import V4_INDEXED_RATIO
 from haloq.worker.memory.needs import StateShape
@@ -21,8 +21,8 @@ class Region:
     width: int
     type: Type
 
-    def of(self, page: Tensor) -> Tensor:
-        return page.view(self.type, self.rows, self.width, self.offset)
+    def pages(self, table: Tensor, starts: Tensor, owners: Tensor) -> Pages:
+        return Pages(table, starts, owners, self.offset, self.rows, self.width, self.type)
 
 
 class StateMap:
@@ -45,7 +45,7 @@ class StateMap:
             if layer in layout.index_sources
         }
         recent = {
-            ("window", layer): (layout.window - 1, layout.head_size, window_type)
+            ("window", layer): (max(layout.window - 1, 1), layout.head_size, window_type)
             for layer in range(layout.layers)
         }
         for (name, layer), (width, _) in streams.items():

@@ -7,9 +7,10 @@ from haloq.native import Pages, Tensor
 from haloq.worker.errors import ModelError
 from haloq.worker.files.layouts import DeepseekLayout
 from haloq.worker.files.layouts.deepseek import STREAMS
-from haloq.worker.layers.batch import Tile
+from haloq.worker.layers.batch import Input, Tile
 from haloq.worker.layers.mixture import Routing
 from haloq.worker.layers.model import Resources
+from haloq.worker.models.deepseek.groups import groups_of
 from haloq.worker.models.deepseek.rotary import Rotation
 from haloq.worker.models.deepseek.v41 import DeepseekV41, Tokens, Weights
 
@@ -57,37 +58,36 @@ class DeepseekV4(DeepseekV41):
             return super().attended_entries(layer, tile, own)
         return self.memory.pages("entries", layer, tile), None, self.memory.visible(layer, tile)
 
-    def choose_experts(self, routing: Routing, layer: int, tile: Tile, x: Tensor) -> None:
+    def choose_experts(self, routing: Routing, layer: int, tile: Tile, logits: Tensor) -> None:
         """The first layers take theirs from a table, by token."""
         if layer >= self.layout.hash_layers:
-            return super().choose_experts(routing, layer, tile, x)
-        self.backend.upload(tile.of(routing.ids), self._experts_by_token[layer][tile.tokens])
-        logits = self.project(x, self.blocks[layer]["ffn_gate_inp"])
+            return super().choose_experts(routing, layer, tile, logits)
+        self.backend.copy([(tile.of(routing.ids), self.input(tile, self._experts_by_token[layer]))])
         return self.mixture.route(routing, layer, tile, logits, choose=False)
 
     def _compress(self, name: str, weights: str, layer: int, tile: Tile, x: Tensor) -> Tensor:
         """A gate has a bias for its place in the group."""
-        w, places = self.blocks[layer], self.scratch.put(tile.positions % self.layout.ratios[layer])
-        values, gates = self.project(x, w[f"{weights}_kv"]), self.project(x, w[f"{weights}_gate"])
+        w, phases = self.blocks[layer], self.input(tile, groups_of(self.layout.ratios[layer]).phases)
+        both = self.values_and_gates(x, w, weights)
+        gates = both.columns(both.width // 2, both.width)
         with self.scratch.scope():
-            self.backend.gather(
-                bias := self.scratch.take(tile.rows, gates.width), w[f"{weights}_ape"], places
-            )
+            bias = self.scratch.take(tile.rows, gates.width)
+            self.backend.gather(bias, w[f"{weights}_ape"], phases)
             self.backend.add(gates, bias, 1.0)
         norm = w[f"{weights}_norm"]
-        return self.norm(self.memory.pool(name, layer, tile, values, gates, norm.width), norm)
+        return self.norm(self.memory.pool(name, layer, tile, both, norm.width), norm)
 
     def _spread(self, x: Tensor) -> Tensor:
         """Each value goes to all the channels before it is rounded."""
         return self.project(x, self._hadamard) if self._hadamard else x
 
-    def _read_hash_table(self, layer: int) -> NDArray[np.int32]:
+    def _read_hash_table(self, layer: int) -> Input:
         table = np.sort(self.backend.download(self.blocks[layer]["ffn_gate_tid2eid"]), axis=1)
         if table.min() < 0 or table.max() >= self.layout.expert_count:
             raise ModelError(
                 f"the tensor blk.{layer}.ffn_gate_tid2eid names an expert that the model does not have"
             )
-        return table
+        return lambda tile: table[tile.tokens]
 
 
 def _hadamard(size: int) -> NDArray[np.float32]:

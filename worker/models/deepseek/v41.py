@@ -42,15 +42,17 @@ class DeepseekV41(Model[DeepseekLayout]):
     shape_of_state = staticmethod(needs.shape_of_state)
     scratch_bytes = staticmethod(needs.scratch_bytes)
     host_bytes = staticmethod(engram_host_bytes)
+    replayable = True
 
     def __init__(self, layout: DeepseekLayout, resources: Resources) -> None:
         super().__init__(layout, resources)
         assert resources.experts
         self.mixture = Mixture(self, resources.experts, Scoring.SQRT_SOFTPLUS, layout.routed_scale)
         self.memory = Memory(self, resources.packed_state)
-        self.rotary = Rotary(layout, self.backend, self.scratch)
+        self.rotary = Rotary(self)
         self.tables = EngramTables(self, resources.counters)
         self._rounds_heads = layout.is_1017 and resources.packed_state
+        self._first_stream_only = self.constant(np.eye(1, needs.STEP_WEIGHTS, dtype=np.float32))
         # After the last global entries are written, a position reaches later ones only through the windows.
         self._first_pruned = layout.layers if layout.candidate_layer is None else layout.candidate_layer
         self.pruning_reach = (layout.layers - self._first_pruned) * layout.window
@@ -69,16 +71,20 @@ class DeepseekV41(Model[DeepseekLayout]):
 
     def start(self, run: Pass) -> Tokens:
         """Every stream starts as the token's embedding, and the first step reads only the first."""
-        layout, candidates = self.layout, None
-        if layout.candidate_layer is not None:
-            entries = max(piece.stop for piece in run.batch.pieces) // layout.ratios[layout.candidate_layer]
-            if entries > layout.candidate_blocks * layout.candidate_block_size:
-                candidates = run.carry(layout.candidate_blocks, Type.I32)
+        layout, length = self.layout, max(piece.stop for piece in run.batch.pieces)
+        candidates = run.carry(layout.candidate_blocks, Type.I32) if self._has_candidates(length) else None
         streams, step_weights = run.carry(STREAMS * layout.width), run.carry(needs.STEP_WEIGHTS)
         self.embed(streams, run)
-        first_only = np.eye(1, needs.STEP_WEIGHTS, dtype=np.float32)
-        self.backend.upload(step_weights, first_only.repeat(run.batch.rows, axis=0))
+        self.backend.zero(step_weights)
+        self.backend.add(step_weights, self._first_stream_only, 1.0)
         return Tokens(streams, step_weights, run.carry(layout.index_top_k, Type.I32), candidates)
+
+    def step_shape(self, tile: Tile) -> bool:
+        return self._has_candidates(int(tile.positions.max()) + 1)
+
+    def _has_candidates(self, length: int) -> bool:
+        layout, blocks = self.layout, self.layout.candidate_blocks * self.layout.candidate_block_size
+        return layout.candidate_layer is not None and length // layout.ratios[layout.candidate_layer] > blocks
 
     def layer(self, run: Pass, layer: int, tokens: Tokens) -> None:
         """All goes tile by tile but the routed experts, which take the rows of the whole pass at once."""
@@ -94,8 +100,9 @@ class DeepseekV41(Model[DeepseekLayout]):
                 self.attention(y, layer, tile, x, own)
             self.end_step(own, y)
             self.begin_step(x, own, w, "ffn")
-            self.choose_experts(routing, layer, tile, x)
-            self.shared_expert(y, layer, x)
+            logits, gate, up = self.project_all(x, w["ffn_gate_inp"], w["ffn_gate_shexp"], w["ffn_up_shexp"])
+            self.choose_experts(routing, layer, tile, logits)
+            self.shared_expert(y, layer, gate, up)
         if run.is_sweep:
             self.mixture.read_ahead(run, layer + 1, self._split(layer + 1, run.batch)[1].rows)
         self.mixture.add(all_y, run, layer, all_x, routing, self.layout.swiglu_limits[layer])
@@ -131,8 +138,9 @@ class DeepseekV41(Model[DeepseekLayout]):
 
     def attention(self, out: Tensor, layer: int, tile: Tile, x: Tensor, own: Tokens) -> None:
         w, head_size, rotation = self.blocks[layer], self.layout.head_size, self.rotary.of(layer, tile)
-        window = self.remember(layer, tile, x, rotation)
-        latent = self.norm(self.project(x, w["attn_q_a"]), w["attn_q_a_norm"])
+        entry, latent = self.project_all(x, w["attn_kv"], w["attn_q_a"])
+        window = self.remember(layer, tile, x, entry, rotation)
+        self.norm(latent, w["attn_q_a_norm"])
         if layer in self.layout.index_sources:
             with self.scratch.scope():
                 self.select(own, layer, tile, x, latent, rotation)
@@ -151,13 +159,15 @@ class DeepseekV41(Model[DeepseekLayout]):
     def queries(self, w: Weights, latent: Tensor) -> Tensor:
         return self.project(latent, w["attn_q_b"])
 
-    def remember(self, layer: int, tile: Tile, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+    def remember(
+        self, layer: int, tile: Tile, x: Tensor, entry: Tensor, rotation: Rotation
+    ) -> tuple[Tensor, Tensor]:
         """Writes all that later positions see of these. Returns window entries, and each row's range."""
         w = self.blocks[layer]
         if layer in self.layout.kv_sources:
             with self.scratch.scope():
                 self.write_global(layer, tile, x)
-        entry = self.norm(self.project(x, w["attn_kv"]), w["attn_kv_a_norm"])
+        self.norm(entry, w["attn_kv_a_norm"])
         return self.memory.extend_window(layer, tile, rotation.apply(entry, entry.width))
 
     # ---- Global entries and their selection
@@ -165,14 +175,22 @@ class DeepseekV41(Model[DeepseekLayout]):
     def write_global(self, layer: int, tile: Tile, x: Tensor) -> None:
         """An entry and an index key for each group of positions that the tile completes."""
         w, rotation = self.blocks[layer], self.rotary.of_groups(layer, tile)
-        pooled = self.project(x, w["attn_compressor_kv"])
         if self.layout.ratios[layer] > 1:
-            gates = self.project(x, w["attn_compressor_gate"])
-            pooled = self.memory.pool("entries", layer, tile, pooled, gates, pooled.width)
+            both = self.values_and_gates(x, w, "attn_compressor")
+            pooled = self.memory.pool("entries", layer, tile, both, both.width // 2)
+        else:
+            pooled = self.project(x, w["attn_compressor_kv"])
         entries = self.norm(pooled, w["attn_compressor_norm"])
         keys = self.norm(self.project(entries, w["indexer.attn_k"]), w["indexer.k_norm"])
         self.memory.append("entries", layer, tile, rotation.apply(entries, entries.width))
         self.memory.append("keys", layer, tile, rotation.apply(keys, keys.width))
+
+    def values_and_gates(self, x: Tensor, w: Weights, compressor: str) -> Tensor:
+        """Side by side."""
+        weights = w[f"{compressor}_kv"], w[f"{compressor}_gate"]
+        both, half = self.scratch.take(x.rows, 2 * weights[0].rows), weights[0].rows
+        self.backend.matmuls([both.columns(0, half), both.columns(half, 2 * half)], x, weights)
+        return both
 
     def select(
         self, own: Tokens, layer: int, tile: Tile, x: Tensor, latent: Tensor, rotation: Rotation
@@ -206,20 +224,18 @@ class DeepseekV41(Model[DeepseekLayout]):
 
     # ---- Experts
 
-    def choose_experts(self, routing: Routing, layer: int, tile: Tile, x: Tensor) -> None:
+    def choose_experts(self, routing: Routing, layer: int, tile: Tile, logits: Tensor) -> None:
         w = self.blocks[layer]
         biases, bias_rows = w["exp_probs_b.bias"], None
         if tile.has_image:  # an image's positions have a bias of their own
             text, biases = biases, self.scratch.take(2, biases.width)
             self.backend.copy([(biases.slice(0, 1), text), (biases.slice(1, 2), w["exp_probs_b_vl.bias"])])
             bias_rows = self.scratch.put((tile.tokens < 0).astype(np.int32))
-        self.mixture.route(routing, layer, tile, self.project(x, w["ffn_gate_inp"]), biases, bias_rows)
+        self.mixture.route(routing, layer, tile, logits, biases, bias_rows)
 
-    def shared_expert(self, out: Tensor, layer: int, x: Tensor) -> None:
-        w = self.blocks[layer]
-        gate, up = self.project(x, w["ffn_gate_shexp"]), self.project(x, w["ffn_up_shexp"])
+    def shared_expert(self, out: Tensor, layer: int, gate: Tensor, up: Tensor) -> None:
         self.backend.swiglu(gate, gate, up, self.layout.swiglu_limits[layer])
-        self.backend.matmul(out, gate, w["ffn_down_shexp"])
+        self.backend.matmul(out, gate, self.blocks[layer]["ffn_down_shexp"])
 
     # ---- Engram
 
@@ -244,9 +260,10 @@ class DeepseekV41(Model[DeepseekLayout]):
             x = self.scratch.take(tile.rows, self.layout.width)
             streams, step_weights = run.gather(tile, tokens.streams), run.gather(tile, tokens.step_weights)
             self.read(x, streams, step_weights, self.blocks[layer]["attn_norm"])
-            self.remember(layer, tile, x, self.rotary.of(layer, tile))
+            entry = self.project(x, self.blocks[layer]["attn_kv"])
+            self.remember(layer, tile, x, entry, self.rotary.of(layer, tile))
         run.keep_only(kept)
-        self.tables.read_ahead(run.batch, layer + 1)
+        self.tables.read_ahead(run.batch.tiles, layer + 1)
 
     def _split(self, layer: int, batch: Batch) -> tuple[Batch, Batch]:
         """The rows that leave before a layer, and those that go through it. Cancelled ones are in neither."""

@@ -1,17 +1,20 @@
 // All that kernels use of gfx1151. The test bench has a second machine.h, which runs them on a CPU.
 #pragma once
 
-#include "../kernels/vectors.h"
+#include "../../kernels/vectors.h"
 
 #define DEVICE inline __attribute__((device, always_inline))
+#define TABLE constexpr
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
-#define KERNEL(name)                                                                                        \
-  extern "C"                                                                                                \
-      __attribute__((global, amdgpu_flat_work_group_size(kernel::name.threads, kernel::name.threads))) void \
-      name(const decltype(kernel::name)::Arguments op)
+#define KERNEL(name)                                                                                     \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(kernel::name.on(kTarget).threads,        \
+                                                                kernel::name.on(kTarget).threads))) void \
+  name(const decltype(kernel::name)::Arguments op)
 
 namespace haloq::gpu {
+
+constexpr Target kTarget = Target::Gfx1151;
 
 using f16x2 = _Float16 __attribute__((vector_size(4)));
 using f16x16 = _Float16 __attribute__((vector_size(32)));
@@ -29,6 +32,13 @@ DEVICE T& shared() {
   __attribute__((shared)) T value;
   return value;
 }
+
+template <class T>
+DEVICE T& large_shared() {
+  return shared<T>();
+}
+
+DEVICE void prefetch(const void*) {}
 
 DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
@@ -68,7 +78,7 @@ DEVICE f32x8 wmma(Halves a, Halves b, f32x8 sums) {
 
 // ---- Arithmetic
 
-// Each selector byte picks one of the eight bytes of (high, low), or zero if it is 12.
+// Each selector byte picks one of the eight bytes of (high, low).
 DEVICE u32 pick_bytes(u32 high, u32 low, u32 selector) { return __builtin_amdgcn_perm(high, low, selector); }
 
 DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }

@@ -1,0 +1,113 @@
+"""A decode step is recorded once for each shape. After that the host writes its inputs and replays it."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haloq.native import Backend, Graph, Tensor, Type
+from haloq.worker.layers.batch import ByPosition, Input, Tile
+from haloq.worker.layers.scratch import Scratch, aligned, view_like
+
+# Each takes some megabytes in a GPU's driver.
+MOST_RECORDINGS = 24
+_INPUT_BYTES_FOR_A_ROW = 40 * 2**10  # mostly rows of n-gram tables
+_INPUT_PADDING_BYTES = 2**15
+
+HostWork = Callable[[], None]
+
+
+def input_bytes(rows: int, pages: int) -> int:
+    """Room for all that a step takes from the host, if no sequence has more pages than this."""
+    return rows * (_INPUT_BYTES_FOR_A_ROW + 8 * pages) + _INPUT_PADDING_BYTES
+
+
+@dataclass(eq=False)
+class _Recording:
+    block: Tensor  # the inputs, one after the other
+    used_bytes: int = 0
+    inputs: dict[Input, tuple[Tensor, NDArray[Any]]] = field(default_factory=dict)
+    parts: list[Graph | HostWork] = field(default_factory=list)  # one graph, unless experts are streamed
+    logits: Tensor = field(init=False)
+
+
+class Replayer:
+    def __init__(self, backend: Backend, scratch: Scratch) -> None:
+        self._backend, self._scratch = backend, scratch
+        self._recordings: dict[Hashable, _Recording] = {}  # the one used last comes last
+        self._open: _Recording | None = None
+        self._staged = np.empty(0, np.uint8)  # the inputs on the host, for whichever step runs
+        self._ahead: dict[Input, NDArray[Any]] = {}
+        self._ahead_positions = np.empty(0, np.int32)
+
+    @property
+    def recording(self) -> bool:
+        return self._open is not None
+
+    def run(
+        self, shape: Hashable, tile: Tile, pages: int, step: Callable[[], Tensor], pulse: HostWork
+    ) -> Tensor:
+        """Queues a step, and returns its logits. Steps of equal `shape` must launch the same operations."""
+        if recording := self._recordings.pop(shape, None):
+            self._write_inputs(recording, tile)
+        else:
+            recording = self._record(input_bytes(tile.rows, pages), step)
+        self._recordings[shape] = recording
+        size = recording.used_bytes
+        self._backend.upload(recording.block.view(Type.U8, 1, size), self._staged[:size])
+        for part in recording.parts:
+            if isinstance(part, Graph):
+                self._backend.replay(part)
+            else:
+                pulse()
+                part()
+        self._prepare_next(recording, tile)
+        return recording.logits
+
+    def input(self, tile: Tile, function: Input) -> Tensor:
+        """While recording."""
+        recording = self._open
+        assert recording
+        if function not in recording.inputs:
+            values, start = function(tile), recording.used_bytes
+            tensor = view_like(recording.block, values, start)
+            staged = self._staged[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+            staged[:] = values
+            recording.inputs[function] = tensor, staged
+            recording.used_bytes += aligned(values.nbytes)
+        return recording.inputs[function][0]
+
+    def on_host(self, work: HostWork) -> None:
+        """Does work that needs the back end's results, now or at this point of every replay."""
+        if self._open:
+            self._open.parts += [self._backend.stop_recording(), work]
+            self._backend.start_recording()
+        else:
+            work()
+
+    def _record(self, nbytes: int, step: Callable[[], Tensor]) -> _Recording:
+        if nbytes > len(self._staged):
+            self._recordings.clear()  # their inputs are views of the smaller array
+            self._staged = np.empty(2 * nbytes, np.uint8)
+        if len(self._recordings) >= MOST_RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        recording = self._open = _Recording(self._scratch.take(1, nbytes, Type.U8))
+        self._backend.start_recording()
+        try:
+            recording.logits = step()
+        finally:
+            self._open = None
+            recording.parts.append(self._backend.stop_recording())
+        return recording
+
+    def _write_inputs(self, recording: _Recording, tile: Tile) -> None:
+        ready = self._ahead if np.array_equal(self._ahead_positions, tile.positions) else {}
+        for function, (_, staged) in recording.inputs.items():
+            staged[:] = ready[function] if function in ready else function(tile)
+
+    def _prepare_next(self, recording: _Recording, tile: Tile) -> None:
+        """While a GPU works. The next step is most often the same sequences, one position on."""
+        positions = self._ahead_positions = tile.positions + 1
+        self._ahead = {each: each.at(positions) for each in recording.inputs if isinstance(each, ByPosition)}
