@@ -42,7 +42,6 @@ const char* nvmlErrorString(int) { return "an error of the stand-in"; }
 int nvmlSystemGetDriverVersion(char* out, unsigned size) { return say(out, size, "580.95.05"); }
 int nvmlDeviceGetCount_v2(unsigned* count) { return give<unsigned>(count, gpus().size()); }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) { return give(handle, index + 1L); }
-int nvmlDeviceGetHandleByUUID(const char* uuid, long* handle) { return give(handle, uuid[5] - '0' + 1L); }
 int nvmlDeviceGetName(long, char* out, unsigned size) { return say(out, size, "NVIDIA Stand-in"); }
 int nvmlDeviceGetMinorNumber(long handle, unsigned* minor) { return give<unsigned>(minor, handle - 1); }
 int nvmlDeviceGetPowerUsage(long, unsigned* milliwatts) { return give(milliwatts, 312500U); }

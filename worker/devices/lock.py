@@ -24,7 +24,7 @@ def hold_gpu(gpu: Gpu) -> None:
     """Until this process ends, as its context does. The lock is on the device, so it binds every user."""
     try:
         try:
-            _lock(gpu.node)
+            _lock(gpu.node or _lock_file(gpu))
         except OSError:  # WSL has no such device, and sandboxes do not lock devices
             _lock(_lock_file(gpu))
     except BackendError as error:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,7 +22,8 @@ class NvidiaGpu:
     model: str
     address: str  # its UUID
     capability: int  # 90 for 9.0
-    minor: int | None
+    index: int  # NVML's
+    minor: int | None  # of its device file
     driver: str
     memory_limit_bytes: int | None  # None if it shares the host's RAM, as in a DGX Spark
 
@@ -31,8 +32,8 @@ class NvidiaGpu:
         return self.memory_limit_bytes is not None
 
     @property
-    def node(self) -> Path:
-        return system_path(f"/dev/nvidia{self.minor or 0}")
+    def node(self) -> Path | None:
+        return None if self.minor is None else system_path(f"/dev/nvidia{self.minor}")
 
     @property
     def memory_used_bytes(self) -> int:
@@ -52,7 +53,7 @@ class NvidiaGpu:
 
     def _handle(self) -> Any:
         with _asking() as nvml:
-            return nvml.nvmlDeviceGetHandleByUUID(self.address)
+            return nvml.nvmlDeviceGetHandleByIndex(self.index)
 
     def __str__(self) -> str:
         return f"{self.model} (compute capability {self.capability / 10})"
@@ -60,9 +61,11 @@ class NvidiaGpu:
 
 def list_nvidia_gpus() -> list[NvidiaGpu]:
     """In nvidia-smi's order, or that of CUDA_VISIBLE_DEVICES. Raises if the driver cannot be asked."""
+    gpus = []
     with _asking() as nvml:
-        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
-        gpus = [_describe(nvml, handle) for handle in handles]
+        for index in range(nvml.nvmlDeviceGetCount()):
+            with suppress(nvml.NVMLError_NoPermission):  # another container's or job's
+                gpus.append(_describe(nvml, index))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return gpus if visible is None else list(_named(gpus, visible))
 
@@ -98,14 +101,18 @@ def _if_supported(nvml: Any, question: Any, *arguments: Any) -> Any:
         return None
 
 
-def _describe(nvml: Any, handle: Any) -> NvidiaGpu:
+def _describe(nvml: Any, index: int) -> NvidiaGpu:
+    handle, device_number = nvml.nvmlDeviceGetHandleByIndex(index), None
+    with suppress(nvml.NVMLError):  # only the lock wants it, and has another way
+        device_number = nvml.nvmlDeviceGetMinorNumber(handle)
     major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
     memory = _if_supported(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
     return NvidiaGpu(
         model=nvml.nvmlDeviceGetName(handle),
         address=nvml.nvmlDeviceGetUUID(handle),
         capability=10 * major + minor,
-        minor=_if_supported(nvml, nvml.nvmlDeviceGetMinorNumber, handle),
+        index=index,
+        minor=device_number,
         driver=nvml.nvmlSystemGetDriverVersion(),
         memory_limit_bytes=int(memory.total) if memory else None,
     )

@@ -3,7 +3,6 @@ from functools import cache
 import pytest
 from fake_gpu import bench
 
-from haloq.worker.devices import opening
 from support.service_fixtures import *  # noqa: F403
 
 
@@ -30,8 +29,6 @@ def gpu(tmp_path, monkeypatch, checked_cache):
 @pytest.fixture
 def card(tmp_path, monkeypatch, checked_cache):
     """The same with a discrete GPU of NVIDIA's."""
-    if not opening.code_object_path().with_name("sm_80.ptx").exists():
-        pytest.skip("this build has no kernels for NVIDIA")
     variables = bench.nvidia_environment(tmp_path / "card") | {"HALOQ_CACHE": str(checked_cache)}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)

@@ -133,3 +133,18 @@ def test_a_damaged_usage_file_costs_only_the_warm_start(tmp_path, damage):
     bench.cache.close()
     (tmp_path / "usage").write_bytes(damage((tmp_path / "usage").read_bytes()))
     assert Bench(20, usage_file=tmp_path / "usage").decode([2, 5, 7, 13]) == 16
+
+
+def test_a_cache_that_has_its_memory_back_becomes_resident_again():
+    bench = Bench(64)
+    cache, generation = bench.cache, bench.cache.generation
+    cache.resize(bench.budget(10))
+    assert not cache.resident and cache.generation != generation
+    cache.resize(bench.budget(64))
+    generation = cache.generation
+    for _ in range(40):
+        bench.decode([1, 2])
+    assert cache.resident and cache.generation != generation
+    for layer in range(4):
+        bench.check(layer, range(16), cache.addresses(layer))
+    bench.assert_right()

@@ -137,7 +137,7 @@ def _hours(hours: str | None, timezone: str | None) -> "Hours | None":
 def _served_models(
     invocation: typer.Context, options: EngineOptionsForSeveral, more_names: list[str]
 ) -> list["ServedModel"]:
-    """`--name` and `--vision` are the first model's. A name that two of them would have is the earlier's."""
+    """`--name`, `--vision` and `--model-copy` are the first model's. A shared name is the earlier model's."""
     from haloq.worker.service.settings import ServedModel
 
     source = invocation.get_parameter_source("model")
@@ -149,7 +149,7 @@ def _served_models(
         names = [name for name in (*model_names(model), *([] if served else more_names)) if name not in taken]
         if not names:
             raise HaloqError(f"--model {model} is given twice")
-        own = vars(options) | {"model": model, "vision": None if served else options.vision}
+        own = vars(options) | {"model": model} | ({"vision": None, "model_copy": None} if served else {})
         engine = EngineOptions(**own).settings()
         served.append(ServedModel(engine, tuple(dict.fromkeys(names)), _has_vision(engine)))
     return served

@@ -99,12 +99,15 @@ class MemoryWatch:
         free_bytes = ram_bytes if reading.gpu_bytes is None else min(ram_bytes, reading.gpu_bytes)
         by_free_memory = held_bytes + free_bytes - plan.headroom_bytes
         # Memory that is planned but not yet touched looks free. So also add up what could be ours.
-        ours_bytes = ram_bytes + reading.own_bytes
+        ours_bytes = ram_bytes + self._own_bytes(reading, held_bytes)
         if self._first.gpu_bytes is not None and reading.gpu_bytes is not None:
             ours_bytes += max(self._first.gpu_bytes - reading.gpu_bytes, 0)  # not in the process's count
         fixed_bytes = plan.total_bytes - plan.pool_bytes - plan.items["other_processes"]
         by_ledger = ours_bytes - fixed_bytes - plan.headroom_bytes
         return min(by_free_memory, by_ledger)
+
+    def _own_bytes(self, reading: Reading, held_bytes: int) -> int:
+        return reading.own_bytes
 
     def _sample_strain(self) -> tuple[float, int, float]:
         pressure = host.pressure_seconds("memory", self._root) or 0.0
@@ -123,6 +126,12 @@ class MemoryWatch:
             self._strain_bytes = max(self._strain_bytes - step, 0)
 
 
+class _PinnedWatch(MemoryWatch):
+    def _own_bytes(self, reading: Reading, held_bytes: int) -> int:
+        """Pinned memory is taken at once, and may be counted as the driver's."""
+        return max(reading.own_bytes, held_bytes)
+
+
 class TwoPoolWatch(MemoryWatch):
     """No program can take a discrete GPU's memory from us, so only the experts in RAM give way."""
 
@@ -130,7 +139,7 @@ class TwoPoolWatch(MemoryWatch):
         self, plan: Plan, root: Path = host.ROOT, clock: Callable[[], float] = time.monotonic
     ) -> None:
         super().__init__(plan, None, root, clock)
-        self.ram = MemoryWatch(plan.in_ram(), None, root, clock)
+        self.ram = _PinnedWatch(plan.in_ram(), None, root, clock)
 
     def poll(self, held_bytes: int) -> bool:
         return False

@@ -262,8 +262,8 @@ class CardTier:
         """Those on the GPU, most used first."""
         keys = self._geometry.keys_of(kind)
         slots = self._placement.slots[keys]
-        keys = keys[(slots != NONE) & (slots < below_slot) & ~self._anchored[keys]]
-        return keys[np.argsort(-self._usage.counts.reshape(-1)[keys])]
+        keys = keys.compress((slots != NONE) & (slots < below_slot) & ~self._anchored[keys])
+        return keys.take(np.argsort(-self._usage.counts.reshape(-1)[keys]))
 
     def _anchor(self, keys: Keys) -> None:
         self._anchored[keys] = True

@@ -43,9 +43,8 @@ class Geometry:
 
     def keys_of(self, kind: int) -> NDArray[np.intp]:
         """Of the experts in a class: `layer * experts + expert`."""
-        return (np.array(self.class_layers[kind])[:, None] * self.experts + np.arange(self.experts)).reshape(
-            -1
-        )
+        firsts = np.array(self.class_layers[kind], np.intp) * self.experts
+        return np.add.outer(firsts, np.arange(self.experts)).ravel()
 
     def slots_within(self, budget_bytes: int) -> list[int]:
         """For each class. All get the same share of their experts, and never fewer than work."""

@@ -14,6 +14,8 @@ from haloq.worker.memory.experts.policy import LIKELY, NONE, Placement, window_s
 from haloq.worker.memory.experts.usage import Usage
 
 _FILL_READS = 32
+# A cache that has had room for all experts for so long reads the unused ones too, to be resident again.
+_STEADY_PASSES = 32
 
 
 class Tier:
@@ -32,6 +34,7 @@ class Tier:
         self._arena = Arena(consumer, geometry, counters)
         self._loader = Loader(consumer, geometry, self.placement, self._arena, counters)
         self._sweeping = False
+        self._passes_at_size = 0
         self._guesses: deque[int] = deque()  # experts to read ahead, soonest first
         self._guessed_layers: deque[int] = deque()
         self.addresses, self.host_addresses = self._arena.addresses, self._arena.host_addresses
@@ -52,7 +55,7 @@ class Tier:
 
     def resize(self, wanted: list[int], on_progress: Callable[[], None] | None = None) -> None:
         self.reset()
-        segments = self._arena.segments
+        segments, self._passes_at_size = self._arena.segments, 0
         try:
             for kind, slots in enumerate(wanted):
                 segments.shrink(kind, slots)
@@ -85,7 +88,12 @@ class Tier:
 
     def settle(self) -> bool:
         """After a pass over the layers. Whether every expert is here."""
-        if self.slots != self._geometry.resident_slots or (self.placement.slots == NONE).any():
+        if self.slots != self._geometry.resident_slots:
+            return False
+        self._passes_at_size += 1
+        if self._passes_at_size > _STEADY_PASSES:
+            self.load(np.flatnonzero(self.placement.slots == NONE)[:_FILL_READS], None)
+        if (self.placement.slots == NONE).any():
             return False
         self._loader.land()
         if self.reading:
@@ -95,8 +103,8 @@ class Tier:
 
     def landed(self, keys: Keys) -> Keys:
         """Those of them that are here."""
-        keys = keys[self.placement.slots[keys] != NONE]
-        return keys[~np.isin(keys, list(self._arena.reads))] if self.reading else keys
+        keys = keys.compress(self.placement.slots[keys] != NONE)
+        return keys.compress(~np.isin(keys, list(self._arena.reads))) if self.reading else keys
 
     def give_up(self, keys: Keys) -> None:
         """Empties their slots, unless they are in use."""
@@ -105,7 +113,7 @@ class Tier:
 
     def make_room(self, kind: int, keys: Keys) -> Keys:
         """Returns those that were absent and now have a slot, which the caller must fill."""
-        keys = keys[self.placement.slots[keys] == NONE]
+        keys = keys.compress(self.placement.slots[keys] == NONE)
         slots = self.placement.victims(kind, len(keys))
         keys = keys[: len(slots)]
         self.placement.assign(kind, keys, slots)
