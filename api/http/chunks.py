@@ -38,8 +38,8 @@ class Chunks:
                 yield self._chunk(
                     {"index": choice["index"], "delta": {"tool_calls": [{"index": number, **call}]}}
                 )
-            closing = choice | ({"delta": {}} if self._is_chat else {"text": ""})
-            yield self._chunk(closing, **own if choice["index"] == self._choices - 1 else {})
+            no_text: Json = {"delta": {}} if self._is_chat else {"text": ""}
+            yield self._chunk(choice | no_text, **own if choice["index"] == self._choices - 1 else {})
         if self._with_usage:
             yield _event(self._head | {"choices": [], "usage": body["usage"]})
         yield "data: [DONE]\n\n"

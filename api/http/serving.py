@@ -41,7 +41,7 @@ def _why_not(worker: Worker) -> str | None:
     if worker.state in ("idle", "working"):
         return None
     if worker.state == "paused":
-        return f"{worker.id} is paused" + (f" ({worker.note})" if worker.note else "")
+        return f"{worker.id}: {worker.note or 'paused'}"
     return worker.problem
 
 
