@@ -1,5 +1,6 @@
 """Turns bytes into text. Unicode is recognised; a legacy code page can only be guessed."""
 
+import re
 import unicodedata
 from dataclasses import dataclass
 from typing import IO
@@ -7,6 +8,8 @@ from typing import IO
 from haloq.api.wire.errors import HaloqError
 
 _SAMPLE_BYTES = 2**20
+# Normalising a run of accents takes the square of its length, so a text is cut, at a word's end if it can be.
+_STRETCH = re.compile(r".{1,512}[^\x00-\x7f]{0,256}", re.DOTALL)
 _IN_USE = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *("cp1252", "mac_roman", "cp850", "cp1250", "iso8859_2", "cp1251", "koi8_r", "cp866", "cp1253", "cp1254"),
@@ -53,5 +56,7 @@ def find_encoding(file: IO[bytes], legacy: str | None = None) -> Encoding:
 def tidy(text: str) -> str:
     """The same text, however it was saved."""
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
-    lines = unicodedata.normalize("NFC", text).replace("\0", "").rstrip("\x1a").split("\n")
+    if not text.isascii():
+        text = "".join(unicodedata.normalize("NFC", stretch) for stretch in _STRETCH.findall(text))
+    lines = text.replace("\0", "").rstrip("\x1a").split("\n")
     return "\n".join(line.rstrip(" \t") for line in lines).strip()

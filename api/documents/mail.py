@@ -6,6 +6,7 @@ import mimetypes
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from email.headerregistry import HeaderRegistry, UnstructuredHeader
 from email.message import MIMEPart
 
 from haloq.api.documents.content import Label, Note, Piece, Place, Reading, worded
@@ -16,6 +17,11 @@ from haloq.api.documents.web.page import read_html
 HEADERS = ("From", "To", "Cc", "Bcc", "Date", "Subject")
 _SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
 _SEALED = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime")
+# Shown as they are written: the parser of addresses drops what it does not understand.
+_headers = HeaderRegistry()
+for _name in HEADERS:
+    _headers.map_to_type(_name, UnstructuredHeader)  # type: ignore[arg-type]
+_POLICY = email.policy.default.clone(header_factory=_headers)
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,7 @@ class Attachment:
 
 
 def read_eml(data: bytes, reading: Reading) -> Iterator[Piece]:
-    message = email.message_from_bytes(
-        data.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=email.policy.default
-    )
+    message = email.message_from_bytes(data.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=_POLICY)
     yield "\n".join(f"{name}: {_legible(value)}" for name in HEADERS for value in message.get_all(name, []))
     attachments: list[Attachment] = []
     yield from _body(message, attachments, reading)
@@ -108,6 +112,8 @@ def _attached(part: MIMEPart, name: str, reading: Reading) -> Iterator[Piece]:
 
 
 def _bytes(part: MIMEPart) -> bytes:
+    if transfer := part["Content-Transfer-Encoding"]:  # with a space after it, the library does not decode
+        part.replace_header("Content-Transfer-Encoding", transfer.cte)
     payload = part.get_payload(decode=True)
     return payload if isinstance(payload, bytes) else b""
 

@@ -54,7 +54,7 @@ class _Styles:
 
     def of_run(self, run: Element) -> Settings:
         paragraph = next(run.iterancestors("{*}p"), run)
-        first = paragraph[0] if len(paragraph) else paragraph  # its settings, if it has any
+        first = next(iter(paragraph), paragraph)  # its settings, if it has any
         own = _settings(run)
         names = attribute(first.find("{*}pStyle"), "val"), attribute(own.get("rStyle"), "val")
         return self._inherited(names[0]) | self._inherited(names[1]) | own

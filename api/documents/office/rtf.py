@@ -23,7 +23,7 @@ _TOKEN = re.compile(
     r"((?:[^\\{}]++|\\'[0-9a-fA-F]{2}|\\[\\{}_~]|\\uc?-?\d+ ?)++)|\\([a-zA-Z]+)(-?\d{1,10})? ?|\\?.",
     re.DOTALL,
 )
-_FONT = re.compile(r"\\f(\d+)(?:\\[a-z]+-?\d* ?|\{[^{}]*\}| ){0,20}(Symbol|Wingdings(?: 2)?)[;{]")
+_FONT = re.compile(r"\\f(\d+)(?:\\[a-z]+-?\d*|\{[^{}]*\}| ){0,20}+(Symbol|Wingdings(?: 2)?)[;{]")
 _SYMBOL_FIELD = re.compile(r'SYMBOL (\d{1,5}) \\\\f "([^"]{1,40})"')
 _MARGINS = re.compile(r"(header|footer)[lrf]?")
 _NOTES = {"annotation": COMMENTS, "object": OBJECTS, "pict": PICTURES, "deleted": CHANGES, "revised": CHANGES}

@@ -10,7 +10,9 @@ HEADERS = "From: Büro <office@example.org>\nTo: yard@example.org\nSubject: Kün
 
 @pytest.mark.parametrize("name", ["a.eml", "no suffix"])
 def test_headers_and_the_shown_body_are_decoded(reader, name):
-    assert reader.read(mail_of("Grüße").as_bytes(), name).text == HEADERS + "Grüße"
+    plain = mail_of("Grüße").as_bytes()
+    for data in (plain, plain.replace(b"base64", b"BASE64 ").replace(b"\n", b"\r\n")):
+        assert reader.read(data, name).text == HEADERS + "Grüße"
     assert reader.read(mail_of("8065", "<s>80</s>65 €").as_bytes(), name).text == HEADERS + "~~80~~ 65 €"
 
 
@@ -62,3 +64,8 @@ def test_a_mail_that_is_cut_short_and_a_picture_in_the_body_are_noted(reader):
     mail.get_payload()[1].add_related(file_bytes(picture()), "image", "png", cid="<logo>")
     found = reader.read(mail.as_bytes())
     assert (found.parts, found.notes) == ([HEADERS + "Logo"], ["pictures are left out"])
+
+
+def test_addresses_that_break_the_rules_are_shown_as_written(reader):
+    mail = "From: Berg, Ida <ida@>; (Büro\nTo: [all]\n\nGrüße"
+    assert reader.read(mail.encode(), "a.eml").text == mail
