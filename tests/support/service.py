@@ -168,6 +168,7 @@ class Haloq:
         kept = {name: value for name, value in os.environ.items() if not name.startswith("HALOQ_")}
         cache = {name: os.environ[name] for name in ["HALOQ_CACHE"] if name in os.environ}
         self.environment = kept | cache | {"HALOQ_HOME": str(self.home), "XDG_CONFIG_HOME": str(folder)}
+        self.environment["HALOQ_GPU_ROOT"] = str(folder)  # hides real GPUs, which "/" shows again
         self._started = []
 
     def start(self, *arguments, program=HALOQ, env=None, **options):

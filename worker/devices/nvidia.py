@@ -86,7 +86,7 @@ def usable_nvidia_gpu(index: int) -> NvidiaGpu:
 
 def load_library(name: str) -> str:
     """One of the driver's. Returns its name for `dlopen`."""
-    place = str(system_path(f"/usr/lib/{name}")) if "HALOQ_GPU_ROOT" in os.environ else name
+    place = name if system_path("/") == Path("/") else str(system_path(f"/usr/lib/{name}"))
     try:
         ctypes.CDLL(place)
     except OSError:
