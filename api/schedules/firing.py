@@ -1,21 +1,22 @@
 """Carries out one firing. Each step may be repeated, so the next scheduler can start at the top."""
 
-import os
-import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from haloq.api.schedules.plan import FAILED, Plan, make_plan
+from haloq.api.schedules.current_table import replace_table
+from haloq.api.schedules.files import create_folder, write_atomically
+from haloq.api.schedules.kept_answers import kept_answers
+from haloq.api.schedules.memory import FAILED, mark_of, remembered
+from haloq.api.schedules.plan import Entry, Plan, make_plan, questions_of
 from haloq.api.schedules.schedule import Firing, Outcome
 from haloq.api.schedules.store import Charge, NotInChargeError
 from haloq.api.sources.feeding import BatchEndedError, Window
-from haloq.api.sources.layout import Layout
-from haloq.api.sources.outputs import format_of, format_writer
 from haloq.api.sources.submission import submit_items
 from haloq.api.store.batches import Batches
+from haloq.api.store.oversize import fail_oversize
 from haloq.api.wire.errors import HaloqError, StoreError
 from haloq.api.wire.results import Result
 from haloq.api.wire.status import Batch
@@ -31,19 +32,39 @@ def carry_out(charge: Charge, pause: Callable[[], None]) -> Outcome:
         try:
             plan = make_plan(charge.state.schedule, charge.done_versions(), pause)
             # Only now, and never later: creating it could bring back a missing source that it lies in.
-            _create_output(Path(charge.state.schedule.output))
+            create_folder(Path(plan.schedule.output))
+            if plan.schedule.table:
+                create_folder(Path(plan.schedule.table).parent)
         except (StoreError, NotInChargeError):
             raise
         except HaloqError as error:
-            return Outcome("failed", str(error).encode(errors="backslashreplace").decode())
+            return Outcome("failed", _printable(error))
         stored = plan.stored()
     plan = Plan.of_stored(charge.keep_plan(stored))
+    outcome = _answer(charge, plan, pause)
+    is_half_written = plan.skipped.get("being_written") and plan.layout.key != "file"
+    if plan.schedule.table and not is_half_written:
+        try:
+            replace_table(plan.schedule, Path(plan.schedule.table))
+        except HaloqError as error:  # it must not hold up the next firing, which replaces the table anyway
+            problem = _printable(f"the answers are kept, but the table was not replaced: {error}")
+            return replace(outcome, status="failed", error=problem)
+    return outcome
+
+
+def _answer(charge: Charge, plan: Plan, pause: Callable[[], None]) -> Outcome:
     if not plan.entries:
         return Outcome("completed", **plan.skipped)  # type: ignore[arg-type]
     batches = Batches(charge.schedules.connection)
     batch = _run_batch(charge, plan, batches, pause)
     path = _output_path(plan, charge.firing)
-    _write_atomically(path, plan.layout, batches.results(batch.id))
+    write_atomically(path, plan.layout, batches.results(batch.id))
+    if plan.schedule.table:
+        with kept_answers(Path(plan.schedule.table)) as kept:
+            for entry, results in _by_entry(plan, batches.results(batch.id)):
+                for mark, result in results:
+                    if result:
+                        kept.keep(entry.key, mark, entry.content, result)
     succeeded = _mark_done(charge, plan, batches.results(batch.id))
     batches.free_finished(batch.id)  # the next firing reads failed files again
     return Outcome(
@@ -52,7 +73,7 @@ def carry_out(charge: Charge, pause: Callable[[], None]) -> Outcome:
         succeeded,
         len(plan.entries) - succeeded,
         batch_id=batch.id,
-        output=str(path).encode(errors="backslashreplace").decode(),
+        output=_printable(path),
         **plan.skipped,
     )
 
@@ -66,67 +87,63 @@ def _run_batch(charge: Charge, plan: Plan, batches: Batches, pause: Callable[[],
         source_name=f"schedule {plan.schedule.name}",
         origin={"layout": asdict(plan.layout)},
     )
+
+    def wait() -> None:
+        fail_oversize(batches, batches.status(batch_id))  # or one long row would hold up every later firing
+        pause()
+
     batch = batches.status(batch_id)
     items = None if batch.sealed or batch.finished else plan.items()
     charge.report(None)
     if items is not None:
         with suppress(BatchEndedError):
-            submit_items(batches, batch_id, items, Window(pause, note=charge.report))
+            submit_items(batches, batch_id, items, Window(wait, note=charge.report))
         charge.report(None)
     while not (batch := batches.status(batch_id)).finished:
-        pause()
+        wait()
     return batch
 
 
 def _output_path(plan: Plan, firing: Firing) -> Path:
     schedule, due = plan.schedule, datetime.fromtimestamp(firing.due, UTC)
-    suffix = "csv" if schedule.as_csv else "jsonl"
-    return Path(schedule.output) / f"{schedule.name}-{due:%Y%m%dT%H%M%SZ}-{firing.number}.{suffix}"
+    return Path(schedule.output) / f"{schedule.name}-{due:%Y%m%dT%H%M%SZ}-{firing.number}.{schedule.format}"
 
 
-def _create_output(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise HaloqError(f"cannot create the output folder {folder}: {error.strerror}") from None
-    if not os.access(folder, os.W_OK):
-        raise HaloqError(f"the output folder {folder} is read-only")
+def _marks(plan: Plan) -> dict[str, str]:
+    return {each.name: mark_of(each, plan.schedule.recipe.asking) for each in questions_of(plan.schedule)}
 
 
-def _write_atomically(path: Path, layout: Layout, results: Iterable[Result]) -> None:
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with partial.open("wb") as file:
-            with format_writer(file, layout, format_of(path.name)) as write:
-                for result in results:
-                    write(result)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise HaloqError(f"cannot write to the output folder {path.parent}: {error.strerror}") from None
-    finally:
-        for leftover in path.parent.glob(f".{path.name}.*"):  # of a crash too
-            leftover.unlink(missing_ok=True)
-    with suppress(OSError):  # not every system can sync a folder
-        descriptor = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _by_entry(
+    plan: Plan, results: Iterator[Result]
+) -> Iterator[tuple[Entry, list[tuple[str, Result | None]]]]:
+    """With the mark and the result of each question that it asked."""
+    marks = _marks(plan)
+    for entry in plan.entries:
+        yield (
+            entry,
+            [(mark, next(results, None)) for name, mark in marks.items() if name not in entry.unchanged],
+        )
 
 
 def _mark_done(charge: Charge, plan: Plan, results: Iterator[Result]) -> int:
     """Returns how many files have all their answers."""
     versions: dict[str, str] = {}
-    succeeded = 0
-    for entry in plan.entries:
-        own = [next(results, None) for _ in plan.layout.answers]
-        answered = all(result and result.body for result in own)
-        versions[entry.key] = entry.version if answered else FAILED
-        succeeded += answered
+    succeeded, marks = 0, _marks(plan)
+    for entry, own in _by_entry(plan, results):
+        answered = [mark for mark, result in own if result and result.body]
+        is_whole = len(answered) == len(own)
+        if entry.content:
+            earlier = (marks[name] for name in entry.unchanged)
+            versions[entry.key] = remembered(entry.content, [*earlier, *answered], not is_whole)
+        else:  # a firing that began in format 1 ends in it
+            versions[entry.key] = entry.version if is_whole else FAILED
+        succeeded += is_whole
         if len(versions) == _VERSIONS_PER_CALL:
             charge.mark_done(versions)
             versions = {}
     charge.mark_done(versions)
     return succeeded
+
+
+def _printable(text: object) -> str:
+    return str(text).encode(errors="backslashreplace").decode()

@@ -1,11 +1,14 @@
 """What a firing takes. It is fixed and stored at the start, so that another scheduler can carry on."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from haloq.api.schedules.kept_answers import kept_answers
+from haloq.api.schedules.memory import Memory, marks_of
 from haloq.api.schedules.schedule import Schedule
 from haloq.api.schedules.settling import being_written
 from haloq.api.sources.folder import File, FolderSource
@@ -16,7 +19,7 @@ from haloq.api.store.records import pack, unpack
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.source import BadLine, Request, Source
 
-FAILED = "failed"  # stands for the version of a file that lacks an answer
+_WHOLE_LINE = (Question("answer", ""),)
 _CHANGED = RequestError("changed or removed during the firing: the next one takes it", "file_changed")
 
 
@@ -25,6 +28,8 @@ class Entry(NamedTuple):
     version: str
     name: str
     label: dict[str, Any]
+    content: str = ""  # its digest. A plan of format 1 has none
+    unchanged: Sequence[str] = ()  # the questions that need not be asked
 
 
 @dataclass(frozen=True)
@@ -45,19 +50,27 @@ class Plan:
         )
 
     def items(self) -> Iterator[Request | BadLine]:
-        """The same number for each entry, whatever has become of its file."""
+        """One for each question that an entry asks, whatever has become of its file."""
         source = open_subjects(self.schedule)
         keys = {entry.key for entry in self.entries}
-        present = {key: subject for key, subject in _keyed(source.subjects()) if key in keys}
+        present = {key: subject for key, subject in keyed(source.subjects()) if key in keys}
 
         def subjects() -> Iterator[Subject]:
-            for key, version, name, label in self.entries:
-                if key in present and source.version(present[key]) == version:
-                    yield present[key]
+            for entry in self.entries:
+                if entry.key in present and source.version(present[entry.key]) == entry.version:
+                    yield present[entry.key]
                 else:
-                    yield Subject(name, key, label, None, 0, error=_CHANGED)
+                    yield Subject(entry.name, entry.key, entry.label, None, 0, error=_CHANGED)
 
-        return source.items(subjects())
+        def asked(items: Iterator[Request | BadLine]) -> Iterator[Request | BadLine]:
+            for entry in self.entries:
+                for question, item in zip(self.layout.answers, items, strict=False):
+                    if not entry.unchanged:
+                        yield item
+                    elif question not in entry.unchanged:
+                        yield replace(item, label=(item.label or {}) | {"unchanged": entry.unchanged})
+
+        return asked(source.items(subjects()))
 
 
 def make_plan(schedule: Schedule, done: Mapping[str, str], pause: Callable[[], None]) -> Plan:
@@ -71,18 +84,29 @@ def make_plan(schedule: Schedule, done: Mapping[str, str], pause: Callable[[], N
     if busy and not isinstance(source, FolderSource):
         return Plan(schedule, source.layout(), [], {"being_written": 1})
     entries: list[Entry] = []
+    have_failed: list[bool] = []
     skipped: Counter[str] = Counter()
-    for key, subject in _keyed(source.subjects()):
-        if isinstance(subject, File) and subject.path in busy:
-            skipped["being_written"] += 1
-        elif done.get(key) == (version := source.version(subject)):
-            skipped["unchanged"] += 1
-        else:
+    memory, marks = Memory(schedule, source), marks_of(source)
+    table = Path(schedule.table) if schedule.table else None
+    with kept_answers(table) if table and table.parent.exists() else nullcontext() as kept:
+        for key, subject in keyed(source.subjects()):
+            if isinstance(subject, File) and subject.path in busy:
+                skipped["being_written"] += 1
+                continue
+            content = memory.recall(subject, done.get(key, ""))
+            answered = content.answered
+            if table:  # which cannot show an answer that it was never given
+                answered &= kept.answered(key, content.digest) if kept else set()
+            unchanged = [question for question, mark in marks.items() if mark in answered]
+            if len(unchanged) == len(marks):
+                skipped["unchanged"] += 1
+                continue
             label = {name: value for name, value in subject.label.items() if name != "columns"}
-            entries.append(Entry(key, version, subject.name, label))
+            entries.append(Entry(key, content.version, subject.name, label, content.digest, unchanged))
+            have_failed.append(content.has_failed)
     if (limit := schedule.recipe.limit) and len(entries) > limit:
         # Files that have failed go last, or they could use up the limit for ever.
-        chosen = set(sorted(range(len(entries)), key=lambda at: done.get(entries[at].key) == FAILED)[:limit])
+        chosen = set(sorted(range(len(entries)), key=have_failed.__getitem__)[:limit])
         skipped["deferred"] = len(entries) - limit
         entries = [entry for at, entry in enumerate(entries) if at in chosen]
     return Plan(schedule, source.layout(), entries, dict(skipped))
@@ -91,11 +115,16 @@ def make_plan(schedule: Schedule, done: Mapping[str, str], pause: Callable[[], N
 def open_subjects(schedule: Schedule) -> QuestionSource[Any]:
     output = Path(schedule.output)
     results = output.glob(f"{schedule.name}-????????T??????Z-*")
-    source = replace(schedule.recipe, limit=None).open([output, *results, *map(Path, schedule.excluded)])
+    own = map(Path, filter(None, [*schedule.excluded, schedule.table]))
+    source = replace(schedule.recipe, limit=None).open([output, *results, *own])
     return source if isinstance(source, QuestionSource) else _Lines(source)
 
 
-def _keyed(subjects: Iterable[Subject]) -> Iterator[tuple[str, Subject]]:
+def questions_of(schedule: Schedule) -> Sequence[Question]:
+    return schedule.recipe.questions or _WHOLE_LINE
+
+
+def keyed(subjects: Iterable[Subject]) -> Iterator[tuple[str, Subject]]:
     """Equal rows each get a result."""
     seen: Counter[str] = Counter()
     for subject in subjects:
@@ -112,7 +141,7 @@ class _Lines(QuestionSource[_Line]):
     """JSONL, in which each line is a subject and its own question."""
 
     def __init__(self, lines: Source) -> None:
-        super().__init__([Question("answer", "")], Asking(), None)
+        super().__init__(_WHOLE_LINE, Asking(), None)
         self._lines = lines
 
     def subjects(self) -> Iterator[_Line]:
@@ -126,5 +155,5 @@ class _Lines(QuestionSource[_Line]):
     def _requests(self, subject: _Line) -> list[Request | BadLine]:
         return [subject.item]
 
-    def _content_digest(self, subject: _Line) -> str:
+    def content_digest(self, subject: _Line) -> str:
         return subject.key

@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from haloq.api.schedules.timetable import Timetable
+from haloq.api.sources.outputs import Format
 from haloq.api.sources.recipe import Recipe
 from haloq.api.wire.errors import NewerFormatError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,13 @@ class Schedule:
     recipe: Recipe
     timetable: Timetable
     output: str
-    as_csv: bool = False
+    format: Format = "jsonl"  # of each firing's file
     excluded: list[str] = field(default_factory=list)
     host: str | None = None  # any scheduler may fire it, if none is named
     priority: int = 0
     settle_seconds: float = 5.0
+    table: str | None = None  # the file with all current answers
+    format_1_recipe: Recipe | None = None  # the last one in that format, which its memory of files refers to
 
     def stored(self) -> str:
         return json.dumps({"version": FORMAT_VERSION} | asdict(self))
@@ -31,8 +34,15 @@ class Schedule:
     @classmethod
     def of_stored(cls, text: str | bytes) -> "Schedule":
         fields = json.loads(text)
-        if (version := fields.pop("version")) != FORMAT_VERSION:
+        if (version := fields.pop("version")) > FORMAT_VERSION:
             raise NewerFormatError(f"the schedule {fields.get('name')}", version, FORMAT_VERSION)
+        if version == 1:
+            fields |= {
+                "format": "csv" if fields.pop("as_csv") else "jsonl",
+                "format_1_recipe": fields["recipe"],
+            }
+        if earlier := fields["format_1_recipe"]:
+            fields["format_1_recipe"] = Recipe.of_fields(earlier)
         parts = {"recipe": Recipe.of_fields(fields["recipe"]), "timetable": Timetable(**fields["timetable"])}
         return cls(**fields | parts)
 

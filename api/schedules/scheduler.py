@@ -62,8 +62,8 @@ class Scheduler:
                 continue
             except StoreError:
                 raise
-            except HaloqError as error:
-                self._complain(name, str(error))
+            except Exception as error:  # such as a time zone that this machine lacks
+                self._complain(name, f"{name}: {error if isinstance(error, HaloqError) else repr(error)}")
         for name in self._running.keys() - tended:
             self._running.pop(name).stop.set()
 

@@ -4,7 +4,8 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from haloq.api.schedules.schedule import Firing, Outcome, Schedule, ScheduleState, ScheduleTotals
@@ -36,6 +37,8 @@ class Schedules:
         """Says whether it is new. One that is replaced keeps its firings and its memory of files."""
         if not _NAME.fullmatch(schedule.name):
             raise HaloqError(f"the name {schedule.name[:80]!r} must be 1 to 64 letters, digits, _ . or -")
+        with suppress(NotFoundError):
+            schedule = replace(schedule, format_1_recipe=self.state(schedule.name).schedule.format_1_recipe)
         times = {"timetable": _timetable(schedule), "next_due": next(schedule.timetable.after(self.now()))}
         stored = [schedule.stored().encode()]
         return bool(self.act(schedule.name, "save", stored, id=secrets.token_hex(8), **times))
@@ -139,7 +142,7 @@ class Charge:
         return self.state.unfinished[0]
 
     def done_versions(self) -> dict[str, str]:
-        """Of every file or row that was ever answered in full."""
+        """What is remembered of every file or row that was ever taken."""
         with self.schedules.connection.commands() as redis:
             pairs = redis.hscan_iter(_key(self.state.schedule.name, "done"), count=5000)
             return {key.decode(): version.decode() for key, version in pairs}

@@ -69,11 +69,11 @@ class FolderSource(QuestionSource[File]):
             label["notes"] = document.notes
         if document.dispensable_images:
             label["images"] = document.dispensable_images
-        file, parts = replace(subject, label=label), self._asking.document_parts(document.parts)
-        spans = _spans(document) if self._asking.evidence else []
+        file, parts = replace(subject, label=label), self.asking.document_parts(document.parts)
+        spans = _spans(document) if self.asking.evidence else []
         return [self._request(file, question, parts, question.prompt, spans) for question in self.questions]
 
-    def _content_digest(self, subject: File) -> str:
+    def content_digest(self, subject: File) -> str:
         with suppress(OSError):
             if subject.path.is_file() and subject.path.stat().st_size <= MAX_FILE_BYTES:
                 with subject.path.open("rb") as file:

@@ -9,9 +9,12 @@ from haloq.api.wire.errors import RequestError
 
 _BLOCK_CHARACTERS = 2**16
 _LOOKAHEAD = 256  # holds any start of a request, and any literal that a block's end may cut
-_BETWEEN = re.compile(r"[\s,\[\]\ufeff\x1a\x00]*+")
+_REMARK = r"(?://|#|```)[^\n]*+"
+_BETWEEN = re.compile(rf"(?:[\s,\[\]\ufeff\x1a\x00]++|{_REMARK}(?:\n|(?<=```)))*+")
 _REQUEST_START = re.compile(r'\{\s{0,200}+"(?:(?:custom_id|method|body)"|url": ?"\\?/)')
-_SPREAD_START = re.compile(r'[\s\ufeff]*+(\[\s*+[{\]]|\{\s*+"requests"\s*+:\s*+\[|\{[ \t]*+\n\s*+")')
+_SPREAD_START = re.compile(
+    rf"(?:[\s\ufeff]++|{_REMARK})*+" r'(\[\s*+[{\]]|\{\s*+"requests"\s*+:\s*+\[|\{[ \t]*+\n\s*+")'
+)
 
 
 def is_spread(head: str) -> bool:
@@ -38,10 +41,11 @@ class JsonValues:
             assert between
             unclosed += between[0].count("[") - between[0].count("]")
             self._advance(between.end())
+            if len(self._text) - self._at < _LOOKAHEAD and self._read_more():
+                continue
             if self._at == len(self._text):
-                if not self._read_more():
-                    break
-            elif is_wrapped and not unclosed and self._text[self._at] == "}":
+                break
+            if is_wrapped and not unclosed and self._text[self._at] == "}":
                 self._advance(self._at + 1)
             else:
                 line, value = self._line, self._next_value()

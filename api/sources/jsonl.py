@@ -14,7 +14,7 @@ from typing import IO, Any, NoReturn
 
 from haloq.api.documents.file_parts import FileParts
 from haloq.api.sources.json_values import JsonValues, is_spread
-from haloq.api.sources.lines import MARK_ERRORS, UNDECODABLE, bounded_lines
+from haloq.api.sources.lines import MARK_ERRORS, UNDECODABLE, bounded_lines, without_slack
 from haloq.api.wire.errors import HaloqError, RequestError
 from haloq.api.wire.source import ENDPOINTS, BadLine, Request, SourceSize, UnreadableSourceError, full_url
 
@@ -109,7 +109,9 @@ class JsonlSource:
                             f"the line is longer than {MAX_LINE_CHARACTERS:,} characters", "line_too_long"
                         ),
                     )
-                elif (text := text.strip(_PADDING)) and not text.isspace():
+                elif (text := text.strip(_PADDING)) and not (
+                    text.isspace() or text.startswith(("//", "#", "```"))
+                ):
                     yield line, text.removesuffix(",")  # as when the lines were cut from an array
         finally:
             if not self._file.closed:
@@ -128,7 +130,7 @@ def _parse(text: str | RequestError) -> dict[str, Any]:
     if UNDECODABLE in text:
         raise RequestError("the line is not UTF-8 or UTF-16: save the file as UTF-8", "invalid_json_line")
     try:
-        fields = json.loads(text, parse_constant=_refuse_constant)
+        fields = _load(text)
     except json.JSONDecodeError as error:
         problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise RequestError(
@@ -143,6 +145,13 @@ def _parse(text: str | RequestError) -> dict[str, Any]:
     if text.count("[") + text.count("{") > MAX_NESTING:
         _check_nesting(fields)
     return fields
+
+
+def _load(text: str) -> Any:
+    try:
+        return json.loads(text, parse_constant=_refuse_constant)
+    except json.JSONDecodeError:
+        return json.loads(without_slack(text), parse_constant=_refuse_constant)
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -180,7 +189,7 @@ def _refuse_repeat(seen: sqlite3.Connection, custom_id: str, line: int) -> None:
 
 def _url(fields: dict[str, Any], endpoints: tuple[str, ...]) -> str:
     method = fields.get("method", "POST")
-    if not isinstance(method, str) or method.upper() != "POST":
+    if not isinstance(method, str) or method.strip().upper() != "POST":
         raise RequestError("method must be POST", param="method")
     url = fields.get("url")
     if not isinstance(url, str) or full_url(url) not in endpoints:

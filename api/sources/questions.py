@@ -12,6 +12,7 @@ from typing import Any
 
 from haloq.api.documents.content import Image
 from haloq.api.documents.encodings import find_encoding, tidy
+from haloq.api.sources.lines import without_slack
 from haloq.api.wire.errors import HaloqError, RequestError
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -155,7 +156,7 @@ def _load(path: Path) -> Any:
     except (RequestError, UnicodeError):
         raise HaloqError(f"{path} is not text: save it as UTF-8") from None
     if path.suffix.lower() == ".jsonl":
-        lines = enumerate(text.split("\n"), start=1)
+        lines = enumerate(without_slack(text).split("\n"), start=1)
         return [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
     return _parse(text, str(path), is_toml=path.suffix.lower() == ".toml")
 
@@ -164,7 +165,7 @@ def _parse(text: str, place: str, is_toml: bool = False) -> Any:
     try:
         if is_toml:
             return json.loads(json.dumps(tomllib.loads(text), default=str))  # JSON has no dates
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(without_slack(text), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise HaloqError(f"{place} is not {'TOML' if is_toml else 'JSON'}: {error}") from None
 

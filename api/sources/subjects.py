@@ -27,12 +27,20 @@ class Subject:
 S = TypeVar("S", bound=Subject)
 
 
+def setup_of(questions: Sequence[Question], asking: Asking) -> str:
+    return json.dumps([[asdict(question) for question in questions], asking.stated()])
+
+
+def digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
 class QuestionSource(ABC, Generic[S]):
     def __init__(self, questions: Sequence[Question], asking: Asking, limit: int | None) -> None:
         self.questions = questions
-        self._asking = asking
+        self.asking = asking
         self._limit = limit
-        self._setup = json.dumps([[asdict(question) for question in questions], asking.stated()])
+        self._setup = setup_of(questions, asking)
 
     @abstractmethod
     def subjects(self) -> Iterator[S]:
@@ -46,7 +54,7 @@ class QuestionSource(ABC, Generic[S]):
         """One for each question. Raises `RequestError`."""
 
     @abstractmethod
-    def _content_digest(self, subject: S) -> str: ...
+    def content_digest(self, subject: S) -> str: ...
 
     def __iter__(self) -> Iterator[Request | BadLine]:
         return self.items(self._taken())
@@ -74,25 +82,28 @@ class QuestionSource(ABC, Generic[S]):
 
     def version(self, subject: S) -> str:
         """Changes with the subject's content, and with what is asked about it."""
-        return hashlib.sha256((self._setup + self._content_digest(subject)).encode()).hexdigest()[:32]
+        return self.version_of(self.content_digest(subject))
+
+    def version_of(self, content_digest: str) -> str:
+        return digest_of(self._setup + content_digest)
 
     def _layout(self, key: str, columns: Sequence[str] = (), kinds: Sequence[Kind] = ()) -> Layout:
         schemas = {question.name: question.schema for question in self.questions}
-        return Layout.of(key, columns, schemas, kinds, self._asking.evidence)
+        return Layout.of(key, columns, schemas, kinds, self.asking.evidence)
 
     def _failures(self, subject: Subject, error: RequestError) -> Iterator[BadLine]:
         for question in self.questions:
-            custom_id, label = self._names(subject, question)
+            custom_id, label = self.names(subject, question)
             yield BadLine(custom_id, error, subject.line, label)
 
     def _request(
         self, subject: Subject, question: Question, document: list[Json], prompt: str, spans: list[Json]
     ) -> Request:
-        custom_id, label = self._names(subject, question)
-        body = self._asking.body(document, prompt, question.schema, spans)
+        custom_id, label = self.names(subject, question)
+        body = self.asking.body(document, prompt, question.schema, spans)
         return Request(custom_id, ENDPOINTS[0], body, subject.line, label)
 
-    def _names(self, subject: Subject, question: Question) -> tuple[str, Json]:
+    def names(self, subject: Subject, question: Question) -> tuple[str, Json]:
         custom_id = subject.name if len(self.questions) == 1 else f"{subject.name}#{question.name}"
         return custom_id, subject.label | {"question": question.name}
 

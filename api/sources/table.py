@@ -60,7 +60,7 @@ class TableSource(QuestionSource[Row]):
             raise RequestError(problem, "invalid_row")
         return [self._ask(subject, question) for question in self.questions]
 
-    def _content_digest(self, subject: Row) -> str:
+    def content_digest(self, subject: Row) -> str:
         return subject.key
 
     def _problem(self, record: Record) -> str | None:
@@ -86,7 +86,7 @@ class TableSource(QuestionSource[Row]):
         spans = [
             {"start": end - len(text), "end": end, "column": self._columns[piece]}
             for piece, text, end in zip(pieces, texts, accumulate(map(len, texts)), strict=True)
-            if isinstance(piece, int) and text and self._asking.evidence
+            if isinstance(piece, int) and text and self.asking.evidence
         ]
         if has_columns:
             return self._request(row, question, [], "".join(texts), spans)

@@ -177,7 +177,7 @@ class Batch:
             found += [f"worker {worker.id}: {worker.note}" for worker in holders if worker.note]
             found += [] if workers else [f"no worker is running: {self.running:,} were with one that is gone"]
         for queue in self.queues:
-            delays = {worker.id: worker.delay_for(queue.model) for worker in _able(workers, queue)}
+            delays = {worker.id: worker.delay_for(queue.model) for worker in able_workers(workers, queue)}
             if all(delays.values()):
                 found += [f"worker {name}: {delay}" for name, delay in delays.items()]
         return list(dict.fromkeys(found))
@@ -187,7 +187,7 @@ class Batch:
         if self.finished:
             return [self.refusal.message] if self.refusal else []
         found = self.obstacles(workers)
-        able = [worker for queue in self.queues for worker in _able(workers, queue)]
+        able = [worker for queue in self.queues for worker in able_workers(workers, queue)]
         if able and not (found or self.running) and all(set(worker.batches) - {self.id} for worker in able):
             found.append("it waits for its turn, as its workers have their hands full of other batches")
         if not self.sealed and not is_being_fed:
@@ -203,7 +203,7 @@ class Batch:
     def _missing_workers(self, workers: Sequence[Worker]) -> list[str]:
         found = []
         for queue in self.queues:
-            able = _able(workers, queue)
+            able = able_workers(workers, queue)
             model = f" for the model {queue.model!r}" if queue.model else ""
             images = " with images" if queue.with_images else ""
             largest = max(
@@ -223,6 +223,6 @@ class Batch:
         return found
 
 
-def _able(workers: Sequence[Worker], queue: Queue) -> list[Worker]:
+def able_workers(workers: Sequence[Worker], queue: Queue) -> list[Worker]:
     able = [worker for worker in workers if not queue.model or queue.model in worker.names]
     return [worker for worker in able if worker.vision and queue.with_images] or able

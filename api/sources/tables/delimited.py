@@ -9,7 +9,7 @@ from pathlib import Path
 
 from haloq.api.documents.content import MAX_TEXT_CHARACTERS
 from haloq.api.documents.encodings import find_encoding
-from haloq.api.sources.lines import MARK_ERRORS, UNDECODABLE, bounded_lines
+from haloq.api.sources.lines import FENCE, MARK_ERRORS, UNDECODABLE, bounded_lines
 from haloq.api.sources.tables.header import SAMPLE_ROWS, find_header, named
 from haloq.api.sources.tables.records import Record, tidy_cells
 from haloq.api.wire.errors import HaloqError, RequestError
@@ -105,7 +105,7 @@ class DelimitedFile:
         if any(UNDECODABLE in cell for cell in row):
             cells = tidy_cells(cell.replace(UNDECODABLE, "\ufffd") for cell in row)
             yield Record(number, cells, len(row), f"the row is not valid {self._encoding}: save it as UTF-8")
-        elif cells := tidy_cells(row):
+        elif (cells := tidy_cells(row)) and not (len(row) == 1 and FENCE.fullmatch(row[0])):
             yield Record(number, cells, len(row), note=note)
 
     def _lines(self) -> Iterator[str | None]:

@@ -15,6 +15,7 @@ from haloq.api.wire.source import UnreadableSourceError
 
 MAX_COLUMNS = 16_384
 SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".parquet")
+_TOTALS = ("total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt")
 _log = logging.getLogger(__name__)
 
 
@@ -42,7 +43,7 @@ class TableFile:
         elif head == b"PK\x03\x04":
             from haloq.api.sources.tables.workbook import WorkbookFile
 
-            self._records = workbook = WorkbookFile(path, options.sheet)
+            self._records = workbook = WorkbookFile(path, options.sheet, wanted)
             self._header = self._find_header(wanted, options.header_row)
             self.kinds = workbook.kinds_below(self._header.line)
         else:
@@ -68,6 +69,8 @@ class TableFile:
                     "put quotes around a cell that holds the delimiter"
                 )
                 record = replace(record, problem=record.problem or problem)
+            if len(record.cells) > 1 and record.cells[0].lower().rstrip(":") in _TOTALS:
+                record = replace(record, note="this looks like a row of totals")
             yield record
 
     def _rows(self) -> Iterator[Record]:

@@ -10,8 +10,9 @@ import sqlite3
 import warnings
 import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 from xml.etree.ElementTree import Element, XMLPullParser
@@ -25,6 +26,7 @@ from openpyxl.xml.constants import SHARED_STRINGS
 
 from haloq.api.sources.layout import Kind, common_kind
 from haloq.api.sources.tables.cell_values import NumberFormat
+from haloq.api.sources.tables.header import SAMPLE_ROWS, find_header, named
 from haloq.api.sources.tables.records import Record, column_key, tidy_cells
 from haloq.api.wire.errors import HaloqError
 
@@ -39,9 +41,9 @@ _log = logging.getLogger(__name__)
 
 
 class WorkbookFile:
-    def __init__(self, path: Path, sheet: str | None) -> None:
-        """By default the first visible sheet that has a cell."""
-        self._path, self._width = path, 0
+    def __init__(self, path: Path, sheet: str | None, columns: Collection[str]) -> None:
+        """By default the first visible sheet that has the `columns`, and is a table rather than a cover."""
+        self._path, self._columns, self._width = path, columns, 0
         self._database = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, self._database.close)
         self._database.executescript(_SCHEMA)
@@ -82,18 +84,33 @@ class WorkbookFile:
             texts = map(_text_of, _elements(reader.archive.open(part.PartName[1:]), {"si"}))
             self._database.executemany("INSERT INTO texts VALUES (?, ?)", enumerate(map(json.dumps, texts)))
         sheets = [each for each in reader.parser.find_sheets() if "chartsheet" not in each[1].Type]
-        names = [sheet.name for sheet, _ in sheets]
-        if wanted is not None and column_key(wanted) not in map(column_key, names):
-            raise HaloqError(f"{self._path} has no sheet {wanted!r}. It has {', '.join(map(repr, names))}")
-        for sheet, relation in sheets:
-            if sheet.state == "visible" if wanted is None else column_key(sheet.name) == column_key(wanted):
-                self._read_sheet(reader.archive.open(relation.target))
-            if self._width:
-                if wanted is None and len(names) > 1:
-                    others = ", ".join(repr(name) for name in names if name != sheet.name)
-                    message = "%s: the sheet %r is read, and not %s. --sheet chooses another"
-                    _log.warning(message, self._path, sheet.name, others)
-                return
+        parts = {sheet.name: relation.target for sheet, relation in sheets}
+        if wanted is None:
+            names = [sheet.name for sheet, _ in sheets if sheet.state == "visible"]
+        else:
+            names = [name for name in parts if column_key(name) == column_key(wanted)]
+        if not names:
+            raise HaloqError(f"{self._path} has no sheet {wanted!r}. It has {', '.join(map(repr, parts))}")
+        chosen = (
+            max(names, key=lambda name: self._fit(reader.archive.open(parts[name])))
+            if names[1:]
+            else names[0]
+        )
+        if self._read_sheet(reader.archive.open(parts[chosen])):
+            _log.warning("%s: hidden rows and columns are read like the others", self._path)
+        if wanted is None and len(parts) > 1:
+            others = ", ".join(repr(name) for name in parts if name != chosen)
+            _log.warning(
+                "%s: the sheet %r is read, and not %s. --sheet chooses another", self._path, chosen, others
+            )
+
+    def _fit(self, xml: IO[bytes]) -> tuple[int, bool, bool]:
+        self._read_sheet(xml, SAMPLE_ROWS)
+        if not (records := list(self)):
+            return 0, False, False
+        header = find_header(records, self._columns)
+        has_rows = records[-1].line > header.line
+        return named(header, self._columns), has_rows and header.filled > 1, has_rows
 
     def _refuse_huge(self, archive: zipfile.ZipFile) -> None:
         for part in archive.infolist():
@@ -103,17 +120,18 @@ class WorkbookFile:
             if part.file_size > (limit := MAX_PIECE_BYTES if is_whole else MAX_UNPACKED_BYTES):
                 raise HaloqError(f"{self._path} has a part that unpacks to over {limit // 2**20:,} MiB")
 
-    def _read_sheet(self, xml: IO[bytes]) -> None:
-        line, has_hidden = 0, False
-        for element in _elements(xml, {"row", "col", "mergeCell"}):
+    def _read_sheet(self, xml: IO[bytes], limit: int | None = None) -> bool:
+        """Says whether it hides anything."""
+        self._database.execute("DELETE FROM rows")
+        line, has_hidden, self._width = 0, False, 0
+        for element in islice(_elements(xml, {"row", "col", "mergeCell"}), limit):
             has_hidden |= element.get("hidden") in ("1", "true")
             if element.tag.endswith("row"):
                 line = int(element.get("r") or line + 1)
                 self._keep_row(line, element)
             elif element.tag.endswith("mergeCell"):
                 self._fill_down(element.attrib["ref"])
-        if has_hidden and self._width:
-            _log.warning("%s: hidden rows and columns are read like the others", self._path)
+        return has_hidden
 
     def _keep_row(self, line: int, row: Element) -> None:
         values: dict[int, tuple[str, str]] = {}

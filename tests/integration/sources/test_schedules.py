@@ -1,19 +1,24 @@
 """Real Redis and real firings. The test is the clock, and the worker."""
 
+import hashlib
+import json
 import os
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 
+import openpyxl
 import pytest
 
 from haloq.api.schedules.firing import carry_out
 from haloq.api.schedules.schedule import Outcome, Schedule
 from haloq.api.schedules.store import Charge, NotInChargeError, Schedules
 from haloq.api.schedules.timetable import Timetable
-from haloq.api.sources.questions import Question
+from haloq.api.sources.questions import Asking, Question
 from haloq.api.sources.recipe import Recipe
+from haloq.api.sources.subjects import digest_of
 from haloq.api.store.leases import Leases
 from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.status import Worker
 from support.documents import read_sheet
 from support.service import chat_line, made_up_answer, store_of, write_jsonl
 
@@ -32,7 +37,7 @@ class Nightly:
         self.source.mkdir()
         recipe = Recipe([str(self.source)], [Question("a", "What?"), Question("b", "Why?")])
         timetable = Timetable("0 2 * * *", "UTC")
-        self.schedule = Schedule("n", recipe, timetable, str(self.output), as_csv=True, settle_seconds=0)
+        self.schedule = Schedule("n", recipe, timetable, str(self.output), "csv", settle_seconds=0)
         self.schedules.save(self.schedule)
         self.answered = []
 
@@ -248,3 +253,85 @@ def test_removing_a_schedule_cancels_its_batch_and_leaves_no_key(nightly, client
     nightly.schedules.remove("n")
     assert [batch.status for batch in client.batches()] == ["cancelled"]
     assert not redis_server.admin.keys("haloq:schedule:*")
+
+
+def test_adding_or_changing_one_question_asks_only_that(nightly):
+    nightly.write(x="1")
+    nightly.fire()
+    nightly.write(y="2")
+    nightly.edit(
+        recipe={"questions": [Question("renamed", "What?"), Question("b", "How?"), Question("c", "Who?")]}
+    )
+    outcome, _ = nightly.fire()
+    assert nightly.answered[2:] == ["x#b", "x#c", "y#renamed", "y#b", "y#c"]
+    x, y = read_sheet(nightly.output / outcome.output)
+    assert (x["renamed"], x["b"], x["status"], y["renamed"]) == ("", "answer", "ok", "answer")
+    assert x["notes"].startswith("renamed: unchanged") and nightly.fire()[0].unchanged == 2
+
+
+def test_the_table_has_the_current_answers_of_all_files(nightly):
+    def table():
+        return [(row[0], *row[-3:-1]) for row in openpyxl.load_workbook(path).active.values][1:]
+
+    nightly.write(old="1", gone="2")
+    nightly.fire()
+    nightly.edit(table=str(path := nightly.source / "all.xlsx"))
+    nightly.write(empty="")
+    assert nightly.fire()[1] == ["empty", "gone", "old"]
+    assert table() == [("empty", None, "error"), ("gone", "answer", "ok"), ("old", "answer", "ok")]
+    (nightly.source / "gone").unlink()
+    nightly.write(empty="3", old="4")
+    nightly.edit(recipe={"limit": 1})
+    with path.open("rb") as earlier:
+        assert nightly.fire()[1] == ["old"]
+        assert openpyxl.load_workbook(earlier).active.max_row == 4  # whoever has it open keeps a whole file
+    assert table() == [("empty", None, "unfinished"), ("old", "answer", "ok")]
+    nightly.answered.clear()
+    nightly.edit(recipe={"limit": None, "questions": [Question("c", "Who?"), Question("b", "Why?")]})
+    nightly.fire()
+    assert nightly.answered == ["empty#c", "empty#b", "old#c"]
+    assert table() == [("empty", "answer", "ok"), ("old", "answer", "ok")]
+
+
+def test_a_table_that_cannot_be_replaced_holds_nothing_up(nightly):
+    nightly.write(a="1")
+    nightly.edit(table=str(path := nightly.output / "all.csv"))
+    path.mkdir(parents=True)
+    assert "the table was not replaced" in nightly.fire()[0].error
+    path.rmdir()
+    assert nightly.fire()[0] == Outcome("completed", unchanged=1)
+    assert [row["b"] for row in read_sheet(path)] == ["answer"]
+
+
+def test_a_schedule_of_format_1_asks_only_a_question_that_is_added_to_it(nightly, redis_server):
+    nightly.write(x="1")
+    recipe = nightly.schedule.recipe
+    asking = dict.fromkeys(["system", "max_tokens", "temperature", "reasoning_effort", "detail", "model"])
+    questions = [asdict(question) for question in recipe.questions]
+    stored = {name: asdict(nightly.schedule)[name] for name in ("name", "timetable", "output")}
+    stored["recipe"] = {"places": recipe.places, "questions": questions, "asking": asking, "limit": None}
+    redis_server.admin.hset(
+        "haloq:schedule:n", "schedule", json.dumps(stored | {"version": 1, "as_csv": True})
+    )
+    version = digest_of(json.dumps([questions, asking]) + hashlib.sha256(b"1").hexdigest())
+    redis_server.admin.hset("haloq:schedule:n:done", "1:x", version)
+    assert (nightly.state().schedule.format, nightly.state().schedule.recipe.asking) == ("csv", Asking())
+    nightly.edit(recipe={"questions": [*recipe.questions, Question("c", "Who?")]})
+    nightly.fire()
+    assert nightly.answered == ["x#c"]
+
+
+def test_a_file_that_no_worker_has_the_context_for_fails_alone(nightly):
+    nightly.write(long="1", short="2")
+
+    def work():
+        nightly.leases.renew([], Worker("test", [], "working", 0.0, context=1000))
+        claimed = nightly.leases.claim(1000, 100, 10**6)
+        long = [each for each in claimed if each.packed.unpack()[0].custom_id.startswith("long")]
+        nightly.leases.release([(each, 5000) for each in long])
+        nightly.leases.finish([made_up_answer(each) for each in claimed if each not in long])
+
+    outcome, _ = nightly.fire(work)
+    long, short = read_sheet(nightly.output / outcome.output)
+    assert (outcome.status, long["status"], short["status"]) == ("completed", "error", "ok")
+    assert "needs a context of 5,000 tokens, and the largest worker has 1,000" in long["notes"]

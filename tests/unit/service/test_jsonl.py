@@ -45,8 +45,10 @@ def read(content):
         json.dumps({"requests": LINES}, indent=1).encode("utf-8-sig"),
         "\n".join(json.dumps(line, indent=2) for line in LINES).encode(),
         "".join(f"{text},\n" for text in TEXTS).encode(),
+        f"```jsonl\n// two requests\n{TEXTS[0][:-1]},}}\n{TEXTS[1]}\n```".encode(),
+        f"```json\n{json.dumps(LINES, indent=1)}\n```".encode(),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_a_file_reads_the_same_however_it_was_saved(content):
     items = read(content)

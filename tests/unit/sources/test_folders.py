@@ -109,7 +109,7 @@ def test_each_form_of_a_questions_file_gives_the_same(tmp_path, name):
         ('{"a": "?", "a": "!"}', "'a' occurs 2 times"),
         ('[{"name": "a", "prompt": "?"}, {"name": "a", "prompt": "!"}]', "2 questions are named 'a'"),
         ('{"a": " "}', "is empty"),
-        ('{"a": "?",}', "line 1 column 11"),
+        ('{"a": "?" "b"}', "line 1 column 11"),
         ("[" * 10**5, "is not JSON"),
     ],
     ids=range(7),

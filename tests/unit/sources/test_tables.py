@@ -46,6 +46,7 @@ SAVED = {
     "empty rows": CLEAN.replace("\n3", "\n,,\n\n  \n3") + ",,\n\n",
     "trailing delimiters": CLEAN.replace("y\n", "y,\n").replace("ln\n", "ln,\n"),
     "spaces": CLEAN.replace("id,text,", "id, text , ").replace('1,"', '1, "').replace('n",K', 'n" , K'),
+    "copied from a chat": f"```csv\n{CLEAN}```\n",
     "joined": CLEAN.replace("\n3", "\n\ufeffid,text,city\n3"),
 }
 
@@ -187,7 +188,7 @@ def workbook(fill):
 
 def test_a_sheet_reads_like_the_same_csv(tmp_path, caplog):
     def fill(book):
-        book.add_worksheet("Empty")
+        book.add_worksheet("Cover").write_column(0, 0, ["Read me", "From the desk"])
         sheet = book.add_worksheet("Tickets")
         sheet.write(0, 0, "Tickets of May")
         rows = [
@@ -201,12 +202,12 @@ def test_a_sheet_reads_like_the_same_csv(tmp_path, caplog):
         book.add_worksheet("Other").write_column(0, 0, ["text", "elsewhere"])
 
     assert asked(tmp_path, workbook(fill), name="a.xlsx") == PROMPTS
-    assert "'Tickets' is read, and not 'Empty', 'Other'" in caplog.text
+    assert "'Tickets' is read, and not 'Cover', 'Other'" in caplog.text
     assert (
         asked(tmp_path, workbook(fill), "Why?", "a.xlsx")[0] == "id: 1\ntext: Late, again\ncity: Köln\nWhy?"
     )
     assert asked(tmp_path, workbook(fill), "{text}", "a.xlsx", sheet="other") == ["elsewhere"]
-    with pytest.raises(HaloqError, match="It has 'Empty', 'Tickets', 'Other'"):
+    with pytest.raises(HaloqError, match="It has 'Cover', 'Tickets', 'Other'"):
         asked(tmp_path, workbook(fill), name="a.xlsx", sheet="Sums")
 
 

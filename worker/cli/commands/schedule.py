@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.errors import HaloqError, NewerFormatError, NotFoundError
 from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import AsJson
 from haloq.worker.cli.service_options import Priority, RedisUrl, WebhookOptions, warn_about
@@ -43,6 +43,12 @@ def add(
     redis: RedisUrl,
     timezone: Annotated[str | None, typer.Option(metavar="ZONE", help="By default this machine's.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Write CSV and not JSONL.")] = False,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="NAME", help="jsonl, csv, tsv, xlsx or parquet.")
+    ] = None,
+    table: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Keep one table of all current answers there.")
+    ] = None,
     host: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only this host's schedulers fire it.")
     ] = None,
@@ -55,6 +61,7 @@ def add(
     from haloq.api.schedules.plan import open_subjects
     from haloq.api.schedules.schedule import Schedule
     from haloq.api.schedules.timetable import Timetable
+    from haloq.api.sources.outputs import format_of
     from haloq.api.wire.source import UnreadableSourceError
 
     if source.places == ["-"]:
@@ -65,16 +72,22 @@ def add(
         )
     if Path(output).is_file():
         raise HaloqError(f"--output {output} is a file: name a folder")
+    chosen = format_of(f"a.{form}" if form else "", as_csv=as_csv and not form)
+    if form and (chosen != form.lower() or (as_csv and chosen != "csv")):
+        raise HaloqError("--format is one of jsonl, csv, tsv, xlsx and parquet, and takes the place of --csv")
+    if table:
+        _check_table(table, source.places)
     added = Schedule(
         name,
         replace(source.recipe(), places=[_absolute(place) for place in source.places]),
         Timetable(cron, timezone or get_localzone_name() or "UTC"),
         _absolute(output),
-        as_csv,
+        chosen,
         [str(path) for path in source.own_files()],
         host,
         priority,
         parse_duration(settle),
+        _absolute(table) if table else None,
     )
     try:
         open_subjects(added)
@@ -88,15 +101,34 @@ def add(
         say("note: no scheduler is running for it. Start `haloq scheduler` on the folder's host")
 
 
+def _check_table(table: str, places: list[str]) -> None:
+    from haloq.api.sources.outputs import format_of
+
+    path = Path(_absolute(table))
+    if format_of(table) == "jsonl" and path.suffix.lower() != ".jsonl":
+        raise HaloqError(f"--table {table} must end in .xlsx, .csv, .tsv, .parquet or .jsonl")
+    if path.is_dir() or any(path.resolve() == Path(_absolute(place)).resolve() for place in places):
+        raise HaloqError(f"--table {table} is a folder, or the source itself: name another file")
+
+
 @schedule.command("list")
 def list_schedules(redis: RedisUrl, as_json: AsJson = False) -> None:
     """Show each schedule's last firing and its outcome, and the next."""
     schedules = _schedules(redis)
-    states = [schedules.state(name) for name in schedules.names()]
+    states, unreadable = [], 0
+    for name in schedules.names():
+        try:
+            states.append(schedules.state(name))
+        except NotFoundError:
+            continue  # removed just now
+        except NewerFormatError as error:
+            say(f"haloq: {error}")
+            unreadable += 1
     if as_json:
         print(json.dumps([_document(state) for state in states]))
     else:
         print(printable("\n".join(_describe(state, schedules) for state in states) or "no schedules"))
+    raise typer.Exit(1 if unreadable else 0)
 
 
 @schedule.command()
@@ -181,6 +213,7 @@ def _document(state: "ScheduleState") -> dict[str, Any]:
         "name": state.schedule.name,
         "source": state.schedule.recipe.places,
         "output": state.schedule.output,
+        "table": state.schedule.table,
         "cron": state.schedule.timetable.cron,
         "timezone": state.schedule.timetable.timezone,
         "next_due": state.next_due,
@@ -201,6 +234,7 @@ def _describe(state: "ScheduleState", schedules: "Schedules") -> str:
         f'{state.schedule.name}  "{timetable.cron}" {timetable.timezone}',
         f"  source   {', '.join(state.schedule.recipe.places)}",
         f"  output   {state.schedule.output}",
+        *([f"  table    {state.schedule.table}"] if state.schedule.table else []),
         "  last     " + next((f"{when(firing)}, {firing.outcome}" for firing in state.finished), "never"),
         *(
             f"  {verb}  {when(each)}"
