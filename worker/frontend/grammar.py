@@ -9,6 +9,7 @@ import numpy as np
 
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.fields import unsupported
+from haloq.worker.frontend.schema_faults import explain
 from haloq.worker.frontend.schemas import enforceable
 from haloq.worker.frontend.tokenizer import Tokenizer
 
@@ -67,7 +68,7 @@ class Grammars:
     def check(self, grammar: str, field: str) -> None:
         matcher = self._compiled(grammar)
         if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
-            raise unsupported(field, f"the schema cannot be enforced: {_summary(problem)}")
+            raise unsupported(field, f"the schema cannot be enforced: {explain(grammar, _summary(problem))}")
 
     def guide(self, grammar: str) -> Guide:
         return Guide(self._compiled(grammar).deep_copy())

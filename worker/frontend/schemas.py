@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from haloq.api.wire.fields import invalid, unsupported
+from haloq.worker.frontend.schema_dialects import FORMATS, LARGEST_INTEGER, MOST_UNIQUE_VALUES, in_plain_rules
 
 MAX_SCHEMA_CHARACTERS = 250_000
 MAX_SUBSCHEMAS = 5_000
@@ -18,7 +19,8 @@ _MAX_PLACE_CHARACTERS = 4_000
 
 _NOTES = {
     *("$comment", "$schema", "default", "deprecated", "description", "discriminator", "example", "examples"),
-    *("readOnly", "title", "writeOnly"),
+    *("readOnly", "title", "writeOnly", "$anchor", "externalDocs", "xml"),
+    *("enumNames", "enumDescriptions", "errorMessage", "markdownDescription", "propertyOrdering"),
 }
 _ONE_SCHEMA = {"items", "additionalProperties"}
 _SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
@@ -29,16 +31,15 @@ _VALUES = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
 
-_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
-_REAL_DAY = f"^({_YEAR}-(0[13-9]|1|02-[01]|02-2[0-8])|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-# With what llguidance's form lacks: it allows 29 February in any year, and a leap second in any minute.
-_FORMATS: dict[str, dict[str, Any]] = {
-    "date": {"pattern": _REAL_DAY},
-    "date-time": {"pattern": _REAL_DAY + "[0-9-]*[Tt][0-9:]{6}[0-5]"},
-    "time": {"pattern": "^[0-9:]{6}[0-5]"},
-    "hostname": {"maxLength": 253},
-    **{name: {} for name in ("duration", "email", "ipv4", "ipv6", "uri", "uuid")},
+_REMEDIES = {
+    "uniqueItems": f"remove it, or give the items an enum of up to {MOST_UNIQUE_VALUES} values",
+    "format": "remove it, or give a pattern in its place",
+    "propertyNames": "give it only an enum, a pattern or lengths",
+    "contentMediaType": "remove it, or describe the content by a schema of its own",
+    **dict.fromkeys(
+        ["not", "if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas", "contains"],
+        "remove it, or list what is allowed with anyOf",
+    ),
 }
 
 
@@ -46,11 +47,17 @@ def enforceable(schema: dict[str, Any], field: str, root: str = "#") -> dict[str
     """The schema's rules without its notes, for use at the place `root`. Raises `RequestError`."""
     if (size := len(json.dumps(schema, ensure_ascii=False))) > MAX_SCHEMA_CHARACTERS:
         raise invalid(field, f"the schema has {size} characters; the limit is {MAX_SCHEMA_CHARACTERS}")
-    reader = _Reader(field, root)
+    reader = _Reader(schema, field, root)
     rules: dict[str, Any] = reader.read(schema, "#")
-    for reference in reader.references:
+    if not isinstance(rules, dict):
+        raise invalid(field, "the keyword not (at #) allows no answer; remove it")
+    for reference, place in reader.references.items():
         if unquote(reference) not in reader.levels:
-            raise unsupported(field, f"$ref {reference[:80]!r} must point to a schema within this one")
+            raise unsupported(
+                field,
+                f"$ref {reference[:80]!r} (at {place[:200]}) must point to a schema within this one; "
+                "put that under $defs, and refer to it as #/$defs/NAME",
+            )
     if sum(reader.levels[unquote(reference)] for reference in reader.references) > MAX_REFERENCED_LEVELS:
         raise invalid(field, f"the targets of $ref are over {MAX_REFERENCED_LEVELS} levels deep, added up")
     reader.open_tagged_unions()
@@ -62,9 +69,10 @@ def pointer_step(name: str) -> str:
 
 
 class _Reader:
-    def __init__(self, field: str, root: str) -> None:
+    def __init__(self, schema: dict[str, Any], field: str, root: str) -> None:
+        self._schema = schema
         self.levels: dict[str, int] = {}  # how deep the subschema at each place is
-        self.references: dict[str, None] = {}
+        self.references: dict[str, str] = {}  # with the first place of each
         self._field = field
         self._root = root
         self._open: list[str] = []
@@ -78,30 +86,38 @@ class _Reader:
             self.levels[outer] = max(levels, self.levels.get(outer, 0))
         if len(self.levels) > MAX_SUBSCHEMAS:
             raise invalid(self._field, f"the schema has more than {MAX_SUBSCHEMAS} subschemas")
+        schema = in_plain_rules(schema, self._schema) if isinstance(schema, dict) else schema
         rules = schema if isinstance(schema, bool) else self._read_rules(schema, place)
         self._open.pop()
         return rules
 
     def open_tagged_unions(self) -> None:
-        """llguidance takes a `oneOf` only if no options overlap, but does not look behind a `$ref`."""
+        """llguidance takes a `oneOf` only if it sees that no options overlap. Tags that are written do it."""
         for rules in self._rules.values():
             if rules.get("oneOf") and "anyOf" not in rules:
                 tags = [self._tags(option) for option in rules["oneOf"]]
-                shared = [name for name in tags[0] if all(name in others for others in tags)]
-                if any(len({each[name] for each in tags}) == len(tags) for name in shared):
-                    rules["anyOf"] = rules.pop("oneOf")
+                for name in [name for name in tags[0] if all(name in others for others in tags)]:
+                    values = [value for each in tags for value in each[name]]
+                    if len(set(values)) == len(values):
+                        rules["anyOf"] = rules.pop("oneOf")
+                        rules["allOf"] = [*rules.get("allOf", []), {"required": [name]}]
+                        break
 
-    def _tags(self, option: Any) -> dict[str, str]:
-        """The required properties of a referenced object that have one possible text."""
-        if not isinstance(option, dict) or "$ref" not in option:
+    def _tags(self, option: Any) -> dict[str, list[Any]]:
+        """The properties of an object that have a few possible values, with those."""
+        if isinstance(option, dict) and "$ref" in option:
+            option = self._rules.get("#" + unquote(option["$ref"].removeprefix(self._root)))
+        if not isinstance(option, dict) or option.get("type") != "object":
             return {}
-        target = self._rules.get("#" + unquote(option["$ref"].removeprefix(self._root)), {})
-        if target.get("type") != "object" or not isinstance(target.get("required"), list):
-            return {}
+        values = {
+            name: [rules["const"]] if "const" in rules else rules.get("enum")
+            for name, rules in option.get("properties", {}).items()
+            if isinstance(rules, dict)
+        }
         return {
-            name: rules["const"]
-            for name, rules in target.get("properties", {}).items()
-            if name in target["required"] and isinstance(rules, dict) and isinstance(rules.get("const"), str)
+            name: each
+            for name, each in values.items()
+            if isinstance(each, list) and not any(isinstance(value, dict | list) for value in each)
         }
 
     def _read_rules(self, schema: Any, place: str) -> dict[str, Any]:
@@ -109,14 +125,14 @@ class _Reader:
             raise invalid(self._field, f"{place} should be a schema: an object, true or false")
         rules = {
             keyword: self._read_rule(keyword, value, place)
-            for keyword, value in _with_prefix_items(schema).items()
+            for keyword, value in schema.items()
             if not _is_note(keyword, value, place)
         }
         required = rules.get("required")
         least = rules.get("minProperties", 0)
         if isinstance(least, int | float) and least > max(1, len(required) if type(required) is list else 0):
             raise self._refusal("minProperties above the number of required properties", place)
-        if extra := _FORMATS.get(rules.get("format", "")):
+        if extra := FORMATS.get(rules.get("format", "")):
             rules["allOf"] = [*rules.get("allOf", []), extra]
         self._rules[place] = rules
         return rules
@@ -132,15 +148,15 @@ class _Reader:
             self._require(value, dict, "an object", here)
             return {name: self.read(item, f"{here}/{pointer_step(name)}") for name, item in value.items()}
         if keyword not in _VALUES:
-            raise self._refusal(f"the keyword {keyword[:80]}", place)
+            raise self._refusal(f"the keyword {keyword[:80]}", place, keyword)
         if keyword in ("$ref", "format"):
             self._require(value, str, "a string", here)
-        if keyword == "format" and value not in _FORMATS:
-            raise self._refusal(f"the format {value[:80]}", place)
+        if keyword == "format" and value not in FORMATS:
+            raise self._refusal(f"the format {value[:80]}", place, keyword)
         if _holds_huge_integer(value):
             raise self._refusal(f"{keyword} with an integer beyond 2^53", place)
         if keyword == "$ref":
-            self.references[value] = None
+            self.references.setdefault(value, place)
             return self._root + value[1:]
         return value
 
@@ -148,27 +164,20 @@ class _Reader:
         if not isinstance(value, kind):
             raise invalid(self._field, f"{place} should be {name}")
 
-    def _refusal(self, rule: str, place: str) -> Exception:
-        return unsupported(self._field, f"{rule} (at {place}) cannot be enforced; remove it")
+    def _refusal(self, rule: str, place: str, keyword: str = "") -> Exception:
+        remedy = _REMEDIES.get(keyword, "remove it")
+        return unsupported(self._field, f"{rule} (at {place}) cannot be enforced; {remedy}")
 
 
 def _is_note(keyword: str, value: Any, place: str) -> bool:
-    if keyword == "$id":  # any other would change what references mean
+    if keyword in ("$id", "id"):  # any other would change what references mean
         return place == "#" or str(value).startswith("#")
-    if keyword == "uniqueItems":
+    if keyword in ("uniqueItems", "not"):
         return value is False
     return keyword in _NOTES or (keyword.startswith("x-") and keyword != "x-guidance")
-
-
-def _with_prefix_items(schema: dict[str, Any]) -> dict[str, Any]:
-    """Drafts before 2020 write a tuple in another way."""
-    if not isinstance(schema.get("items"), list) or "prefixItems" in schema:
-        return schema
-    names = {"items": "prefixItems", "additionalItems": "items"}
-    return {names.get(keyword, keyword): value for keyword, value in schema.items()}
 
 
 def _holds_huge_integer(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_holds_huge_integer, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > 2**53
+    return isinstance(value, int) and abs(value) > LARGEST_INTEGER

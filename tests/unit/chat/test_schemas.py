@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from haloq.api.wire.errors import RequestError
 from haloq.worker.frontend.schemas import MAX_REFERENCED_LEVELS
 from support.chat import noise, prepare, respond, scripted, tiny_frontend
+from support.shared import CHECKOUT, skip_unless_ci
 
 WORD = {"type": "string", "maxLength": 5}
 SCHEMAS = [
@@ -43,6 +44,21 @@ SCHEMAS = [
         "items": [{"const": 1}],
         "enum": [[1], [1, 2], [1, "a"], [2]],
         "additionalItems": {"type": "string"},
+    },
+    {"id": "draft4", "type": "integer", "format": "int8", "minimum": 125, "maximum": 2**63},
+    {"anyOf": [{"anyOf": [{"not": {}}, {"type": "boolean"}]}, {"type": "null"}]},
+    {"type": "string", "maxLength": 4, "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"},
+    {"type": "string", "maxLength": 6, "pattern": r"^(?!\.)(?!.*\.\.)(?=.*b)[ab.]*@a$"},
+    {"type": "string", "format": "starts_with", "pattern": "^a.*", "maxLength": 3},
+    {"type": "array", "items": {"enum": ["a", "b", 1]}, "uniqueItems": True, "minItems": 2},
+    {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": WORD},
+    {"type": "object", "propertyNames": {"maxLength": 2}, "additionalProperties": WORD, "maxProperties": 2},
+    {"type": "object", "properties": {"a": WORD, "b": {"not": {}}}, "unevaluatedProperties": False},
+    {
+        "oneOf": [
+            {"type": "object", "properties": {"k": {"const": k}}, "additionalProperties": False}
+            for k in (1, 2)
+        ]
     },
     *({"type": "string", "format": name} for name in ("date", "ipv4", "ipv6", "uuid")),
 ]
@@ -82,10 +98,20 @@ def test_random_answers_meet_the_schema(schema):
         ({"properties": {"a": {"not": {"const": 1}}}}, r"not \(at #/properties/a\)"),
         ({"if": {"type": "string"}, "then": {"minLength": 1}}, "if"),
         ({"type": "string", "minlength": 3}, "minlength"),
-        ({"type": "string", "contentEncoding": "base64"}, "contentEncoding"),
+        ({"type": "string", "contentEncoding": "base32"}, "contentEncoding"),
         ({"type": "string", "format": "regex"}, "format regex"),
         ({"type": "string", "format": "unknown"}, "format unknown"),
         ({"type": "string", "pattern": "(?=a)b"}, "look-around"),
+        (
+            {"properties": {"a": WORD, "b c": {"pattern": r"(a)\1"}}},
+            r"at #/properties/b c\); write the pattern",
+        ),
+        (
+            {"items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"oneOf": [WORD, WORD]}}},
+            r"#/\$defs/a\); use anyOf",
+        ),
+        ({"type": "string", "pattern": "^(?=a)ab|c"}, "look-around"),
+        ({"not": {}}, "allows no answer"),
         ({"$ref": "#"}, "no text"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"x-guidance": {"lenient": True}}, "x-guidance"),
@@ -192,3 +218,50 @@ def test_a_stop_string_inside_the_json_fails_the_request():
             prepare(frontend, response_format={"type": "json_object"}, stop="1"),
             scripted(frontend, '{"a": 1}'),
         )
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "refused"),
+    [
+        (WORD | {"nullable": True}, ["null", '"a"'], ["1"]),
+        (WORD | {"nullable": False}, ['"a"'], ["null"]),
+        ({"type": "string", "enum": ["a"], "nullable": True}, ["null", '"a"'], ['"b"']),
+        (
+            {"allOf": [{"$ref": "#/$defs/a"}], "nullable": True, "$defs": {"a": WORD}},
+            ["null", '"a"'],
+            ["true"],
+        ),
+        ({"items": {"type": "integer", "format": "int32"}}, ["[2147483647]"], ["[2147483648]"]),
+        ({"items": {"minimum": 1, "exclusiveMinimum": True, "maximum": 1e308}}, ["[1.5]"], ["[1]"]),
+        (
+            {"format": "uuid4"},
+            ['"9f1c2a3b-0000-4000-8000-000000000000"'],
+            ['"9f1c2a3b-0000-1000-8000-000000000000"'],
+        ),
+        ({"contentEncoding": "base64"}, ['"YQ=="'], ['"YQ="']),
+        ({"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ['"-1.50"', '".5"'], ['""', '"-."', '"1a"']),
+    ],
+)
+def test_what_other_dialects_mean_is_enforced(schema, allowed, refused):
+    assert [text for text in allowed + refused if allows(schema, text)] == allowed
+
+
+def test_a_tag_with_a_default_must_be_written():
+    class Card(BaseModel):
+        kind: Literal["card"] = "card"
+
+    class Cash(BaseModel):
+        kind: Literal["cash", "coins"] = "cash"
+
+    class Payment(BaseModel):
+        by: Card | Cash = Field(discriminator="kind")
+
+    assert allows(Payment.model_json_schema(), '{"by": {"kind": "coins"}}')
+    assert not allows(Payment.model_json_schema(), '{"by": {}}')
+
+
+def test_the_schemas_of_real_clients_run():
+    if not (files := sorted((CHECKOUT.parent / "shared/inputs").glob("schema-*.jsonl"))):
+        skip_unless_ci("../shared/inputs is absent")
+    for file in files:
+        assert prepare(tiny_frontend("llama"), **json.loads(file.read_text())["body"]).job.max_tokens == 16

@@ -9,6 +9,7 @@ import typer
 _MODULES = (
     "run",
     "check",
+    "grade",
     "read",
     "plan",
     "batches",
