@@ -13,7 +13,7 @@ MEANINGS = {
     MAX_LENGTH: "cut short by the schema's maxLength",
     REPETITION: "stopped, because it repeated itself",
     UNSUPPORTED_NUMBER: "it states a number that its quote does not bear out",
-    WARNING: "the request may not have run as it was meant: see its warnings",
+    WARNING: "its response has a warning",
 }
 
 
