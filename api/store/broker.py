@@ -24,8 +24,9 @@ def celery_app(redis_url: str) -> "Celery":
     Connection(redis_url).close()  # it refuses a bad URL without showing the password
     url, tls = _spelled_for_celery(redis_url)
     backend_url = url.replace("redis:", "rediss:", 1) if tls else url
-    # These, unlike the usual settings, do not yield to the variables of the user's own application.
     app = Celery("haloq", broker=url, backend=backend_url, set_as_current=False, fixups=[])
+    # These three, unlike the usual settings, do not yield to the variables of the user's own application.
+    app.backend_cls = backend_url
     app.conf.update(
         broker_read_url=url,
         broker_write_url=url,

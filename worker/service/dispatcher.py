@@ -107,6 +107,8 @@ class Dispatcher:
                     self._receive(event)
                 case messages.Ready() | messages.Failed() | messages.Report() | Exited():
                     self._hear(event)
+                case Exception():
+                    raise event
 
     def _receive(self, claim: Claimed) -> None:
         self.shifts.end_turn(claim.batch_id)

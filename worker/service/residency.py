@@ -40,7 +40,7 @@ class Residency:
             self.pause, self.next_model = pause, None
             _log.info("%s", pause or "resumed")
             if pause:
-                supervisor.unload()
+                supervisor.rest()
             elif patience_seconds is None:
                 supervisor.load(supervisor.model)
         if priority is not None:

@@ -42,7 +42,7 @@ class Shift:
         batch_id: str,
         stays: bool,
         leases: Leases,
-        tell: Callable[[Claimed | None], None],
+        tell: Callable[[Claimed | Exception | None], None],
         on_stored: Callable[[LeasedRequest, Result], None],
     ) -> None:
         self.batch_id = batch_id
@@ -81,6 +81,9 @@ class Shift:
                 self._end_turn([])
                 time.sleep(_RETRY_SECONDS)
                 self.nudge()
+            except Exception as error:  # it ends the worker, or its requests would be held for ever
+                self._tell(error)
+                raise
             self._tell(None)
 
     def nudge(self) -> None:

@@ -127,6 +127,12 @@ class Supervisor:
             self.process.send(messages.Stop()) if self.ready else self.process.kill()
         self.wanted = self.ready = False
 
+    def rest(self) -> None:
+        """Unloads for a pause, after which every model gets a new try."""
+        self.unload()
+        self._problems.clear()
+        self._start_at.clear()
+
     def observe(self, event: EngineEvent) -> str | None:
         """Says why, if the engine has crashed. Raises `HaloqError` if it will never load."""
         self.heard_at = time.monotonic()

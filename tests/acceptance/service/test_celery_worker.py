@@ -195,6 +195,20 @@ def test_flower_shows_a_task_and_revokes_it(box):
     flower.kill()
 
 
+def test_a_chord_outlasts_a_redis_that_refuses_writes_and_restarts(box):
+    lines = chat_lines(2, max_tokens=1500, ignore_eos=True)
+    sent = chord([complete(box, line) for line in lines], complete(box, chat_line("last"))).delay()
+    wait_until(lambda: box.client.workers()[0].requests, every=0.01)
+    box.server.admin.config_set("min-replicas-to-write", 1)
+    box.worker.wait_for("too few replicas")
+    box.server.kill()
+    box.server.start()
+    wait_until(box.app.AsyncResult(sent.id).ready)
+    assert box.app.AsyncResult(sent.id).result["custom_id"] == "last"
+    with box.app.connection() as fresh:
+        wait_until(lambda: box.app.control.ping([box.node], timeout=2, connection=fresh))
+
+
 def test_celerys_shutdown_stops_the_worker_and_its_tasks_wait_for_the_next(box):
     sent = complete(box, chat_line("unserved", model="other")).delay()
     wait_until(lambda: sent.state == "RETRY")

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from celery import Task, states
 from celery.exceptions import Ignore, TimeLimitExceeded
 from celery.worker import state as worker_state
-from redis import RedisError
 
 from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.store.batches import Batches, Line
@@ -47,14 +46,6 @@ class Completions:
         output_line: dict[str, Any] = json.loads(result.output_line())
         return output_line
 
-    def conclude(self, task: Task) -> None:
-        """Celery has tried to store the task's last state."""
-        try:
-            is_stored = task.request.ignore_result or task.AsyncResult(task.request.id).ready()
-        except RedisError:
-            is_stored = False
-        self.forget(task.request.id) if is_stored else self._intake.hand_back(task.request.id, _RETRY_SECONDS)
-
     def forget(self, task_id: str) -> None:
         """The task has its last state. If its line still runs, that is cancelled."""
         if batch_id := self._patiently(lambda: self._batches.find(_key(task_id))):
@@ -62,13 +53,13 @@ class Completions:
         self._intake.finish(task_id)
 
     def look_after_the_waiting(self) -> None:
-        """Ends the wait of those whose batch has ended elsewhere, or whose time is up."""
-        if waiting := list(self._waiting.values()):
-            active = self._batches.are_active([shift.batch_id for shift, _ in waiting])
-            for (shift, deadline), is_active in zip(waiting, active, strict=True):
+        """Ends the wait of those whose batch has ended elsewhere, or that are revoked or overdue."""
+        if waiting := self._waiting.copy():
+            active = self._batches.are_active([shift.batch_id for shift, _ in waiting.values()])
+            for (task_id, (shift, deadline)), is_active in zip(waiting.items(), active, strict=True):
                 if not is_active:
                     shift.leave()
-                elif deadline and time.monotonic() > deadline:
+                elif task_id in worker_state.revoked or (deadline and time.monotonic() > deadline):
                     shift.cancel_batch()
 
     def _skip_if_ended(self, task: Task) -> None:

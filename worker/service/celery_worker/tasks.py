@@ -64,7 +64,7 @@ class Tasks:
 
     def _on_returned(self, task: Task, task_id: str, state: str | None, **_: Any) -> None:
         if task.name == COMPLETE_TASK and state != states.IGNORED:
-            self._completions.conclude(task)
+            self._completions.forget(task_id)
 
     def _on_revoked(self, sender: Task, request: Any, **_: Any) -> None:
         worker_state.revoked.add(request.id)  # one that was revoked by its stamp is not there yet

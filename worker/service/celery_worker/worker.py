@@ -4,7 +4,6 @@ import logging
 import signal
 import threading
 import time
-from contextlib import suppress
 from typing import Any
 
 from celery import Celery, bootsteps
@@ -16,6 +15,7 @@ from haloq.api.store.broker import COMPLETE_QUEUE, WAKE_QUEUE, WORK_TASK, celery
 from haloq.api.store.connection import Connection
 from haloq.api.store.deliveries import OWN_QUEUE_SECONDS, Deliveries, own_queue
 from haloq.api.wire.errors import HaloqError, StoreError
+from haloq.worker.service.celery_worker.backend import PatientBackend
 from haloq.worker.service.celery_worker.completion import Completions
 from haloq.worker.service.celery_worker.consumer import QueuesToPop, SteadyConsumer
 from haloq.worker.service.celery_worker.intake import MOST_TASKS, Intake
@@ -85,8 +85,7 @@ class IntakeStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _look_after_tasks(self, worker: Any) -> None:
         while True:
             time.sleep(HEARTBEAT_SECONDS)
-            with suppress(*worker.consumer.connection_errors, *worker.consumer.conninfo.channel_errors):
-                self._tasks.look_after(worker.pool)
+            self._tasks.look_after(worker.pool)
 
 
 class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -151,13 +150,13 @@ def _application(dispatcher: Dispatcher) -> Celery:
     own = Queue(name, Exchange(name), name, expires=OWN_QUEUE_SECONDS)
     app.conf.broker_transport_options |= {
         "ack_emulation": False,  # leases bring back what is lost
-        "queue_order_strategy": f"{QueuesToPop.__module__}:{QueuesToPop.__name__}",
+        "queue_order_strategy": _name_of(QueuesToPop),
         "socket_timeout": REDIS_TIMEOUT_SECONDS,
         "socket_connect_timeout": REDIS_TIMEOUT_SECONDS,
         "max_retries": 0,  # or a send would hold up the dispatcher while Redis is down
     }
     patiently = {"max_retries": None, "interval_start": 0.2, "interval_step": 0.2, "interval_max": 2}
-    app.conf.result_backend_transport_options |= {"retry_policy": patiently}
+    app.backend_cls = f"{_name_of(PatientBackend)}+{app.backend_cls.removeprefix('redis+')}"
     app.conf.update(
         task_queues=[own],
         broker_connection_max_retries=None,
@@ -172,3 +171,7 @@ def _application(dispatcher: Dispatcher) -> Celery:
     app.steps["worker"].update([IntakeStep, EngineStep])
     app.set_default()  # a task's thread has no current application, and looks for its task in this one
     return app
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__name__}"
