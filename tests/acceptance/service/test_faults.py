@@ -1,6 +1,7 @@
 """Three real workers, and everything that can go wrong around them."""
 
 import itertools
+import json
 import random
 import re
 import signal
@@ -113,10 +114,6 @@ class Tasks:
         wait_until(self.app.AsyncResult(task_id).ready, seconds=200)
         return self.app.AsyncResult(task_id).result["response"]["body"]["choices"]
 
-    def followers(self):
-        with self.app.connection() as connection, connection.SimpleQueue("celery", no_ack=True) as queue:
-            return Counter(queue.get_nowait().headers["parent_id"] for _ in range(queue.qsize()))
-
 
 class LiveCaller(threading.Thread):
     """Streams one call after another. A call may be refused while Redis or every worker is away."""
@@ -181,7 +178,8 @@ def test_each_line_gets_one_result_with_the_undisturbed_bits(haloq, redis_server
         assert [reason for reason in caller.refused if not re.search("Redis|no worker", reason)] == []
         for task_id, line in tasks.sent.items():
             assert tasks.choices(task_id) == by_id[line["custom_id"]]
-        followers = tasks.followers()
+        queued = redis_server.admin.lrange("haloq:celery:celery", 0, -1)
+        followers = Counter(json.loads(message)["headers"]["parent_id"] for message in queued)
         assert followers.keys() == tasks.sent.keys()
         for batch_id in batches:
             counts = client.wait(batch_id, timeout_seconds=200).counts
