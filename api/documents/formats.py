@@ -57,7 +57,7 @@ def read_file(file: Path | bytes, name: str, encoding: str | None, pdf: PdfPages
             raise unreadable("not a regular file")
         if status.st_size > MAX_FILE_BYTES:
             raise too_large(f"the file is larger than {MAX_FILE_BYTES // 2**20} MiB")
-        file, name = file.read_bytes(), file.name
+        name, file = file.name, file.read_bytes()
     return _read_any(file, name, Reading(_read_any, encoding, pdf))
 
 

@@ -65,7 +65,8 @@ def _rewrite(source: str) -> tuple[str, list[Note]]:
     written: list[str] = []
     notes: dict[Note, None] = {}
     groups, offset = [_Group()], 0
-    field, box = 0, {}  # where the latest field begins in `written`, and its settings
+    field = 0  # where the latest one begins in `written`
+    box: dict[str, int] = {}  # its settings
     while token := _TOKEN.match(source, offset):
         text, word, number, offset = token[0], token[2], int(token[3] or 1), token.end()
         group = groups[-1]

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 
+import olefile
 import xlrd
 
 from haloq.api.documents.content import Note, Piece, Reading, encrypted, unsupported
@@ -68,13 +69,11 @@ def _rewrite(sheet: Element, strings: list[Element], styles: dict[str, Marks]) -
                     cell, marked("".join(text.text or "" for text in item.iter("{*}t")) or value, *marks)
                 )
     for formula in list(sheet.iter("{*}f")):
-        cell, value = formula.getparent(), formula.getnext()
-        if (
-            cell is not None
-            and "r" in cell.attrib
-            and (value is None or not (value.text or cell.get("t") == "str"))
-        ):
-            _set_text(cell, f"={formula.text or ''}")
+        owner, result = formula.getparent(), formula.getnext()
+        if owner is None or "r" not in owner.attrib:
+            continue
+        if result is None or not (result.text or owner.get("t") == "str"):
+            _set_text(owner, f"={formula.text or ''}")
             yield Note("formulas that were saved without their results are shown as formulas")
 
 
@@ -99,6 +98,9 @@ def _set_text(cell: Element, text: str) -> None:
 
 def _xls_sheets(data: bytes) -> Iterator[Sheet]:
     """This format cannot be rewritten, so a note names the cells whose looks change their meaning."""
+    # xlrd's own reader of the container follows a damaged one in circles.
+    file = olefile.OleFileIO(io.BytesIO(data), raise_defects=olefile.DEFECT_INCORRECT)
+    data = file.openstream("Workbook" if file.exists("Workbook") else "Book").read()
     try:
         book = xlrd.open_workbook(
             file_contents=data, formatting_info=True, ragged_rows=True, logfile=io.StringIO()

@@ -4,13 +4,15 @@ What stands on one line is read together, whenever it was drawn: that keeps a va
 of running text are kept apart, and a page that has them is read in the order in which it was drawn.
 """
 
+import math
 import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise, starmap
 
-from haloq.api.documents.notation import TICKED, UNTICKED, table
+from haloq.api.documents.notation import TICKED, UNTICKED, Mark, marked, table
 from haloq.api.documents.pdf.geometry import Box
 from haloq.api.documents.pdf.glyphs import is_right_to_left
 from haloq.api.documents.pdf.phrases import CELL_GAP, Phrase
@@ -19,6 +21,7 @@ _LEAST_PROSE_LINES = 3
 _LEAST_PROSE_WORDS = 5
 _MOST_COLUMNS = 60
 _BAND = 8  # points in a band of the index of lines
+_BOXES = (TICKED, UNTICKED)
 _LEADS_IN = re.compile(r"(?:\(?(?:\d{1,3}(?:\.\d{1,3})+\.?|\w{1,4}[.)])|\W{1,3}|\[[x ]\])")
 
 
@@ -47,7 +50,7 @@ class _Line:
         self.box = self.phrases[0].box
 
     def is_level_with(self, baseline: float, size: float) -> bool:
-        return abs(baseline - self.baseline) < 0.55 * min(self.size, size)
+        return abs(baseline - self.baseline) < 0.55 * min(max(self.size, size), 1.5 * min(self.size, size))
 
 
 def page_text(drawn: Iterable[Phrase], added: Iterable[Phrase]) -> str:
@@ -82,7 +85,6 @@ def _drawn_lines(phrases: Iterable[Phrase]) -> list[_Line]:
 
 
 def _continues(above: _Line, line: _Line) -> bool:
-    """A column does not continue the wide title above it."""
     close = 0 < above.baseline - line.baseline < 3 * max(above.size, line.size)
     return close and above.block.box.gap(line.box) < 0
 
@@ -123,20 +125,16 @@ def _are_columns(first: _Line, second: _Line) -> bool:
 
 def _cells(row: _Line) -> list[Phrase]:
     backwards = 2 * sum(is_right_to_left(phrase.text) for phrase in row.phrases) >= len(row.phrases)
-    cells: list[list[Phrase]] = []
-    boxes: list[Box] = []
-    for phrase in sorted(row.phrases, key=lambda phrase: -phrase.box.right if backwards else phrase.box.left):
-        last = cells[-1][-1] if cells else None
-        belongs = last and (
-            boxes[-1].gap(phrase.box) < CELL_GAP * phrase.size or last.text in (TICKED, UNTICKED)
-        )
-        if belongs and not phrase.after_rule:
+    phrases = sorted(row.phrases, key=lambda phrase: -phrase.box.right if backwards else phrase.box.left)
+    cells, boxes = [[phrases[0]]], [phrases[0].box]
+    for at, phrase in enumerate(phrases[1:], start=1):
+        if _share_a_cell(phrases, at, boxes[-1].gap(phrase.box)):
             cells[-1].append(phrase)
             boxes[-1] = boxes[-1].union(phrase.box)
         else:
             cells.append([phrase])
             boxes.append(phrase.box)
-    texts = [" ".join(phrase.text for phrase in cell) for cell in cells]
+    texts = [cell[0].text + "".join(starmap(_appended, pairwise(cell))) for cell in cells]
     if len(cells) == 2 and (_is_label(texts[0]) or _LEADS_IN.fullmatch(texts[0])):
         return [replace(cells[0][0], text=" ".join(texts), box=row.box)]
     mirrored = [
@@ -148,16 +146,41 @@ def _cells(row: _Line) -> list[Phrase]:
     ]
 
 
+def _share_a_cell(phrases: Sequence[Phrase], at: int, gap: float) -> bool:
+    """With the one before. A box belongs to the nearer of its neighbours."""
+    before, phrase = phrases[at - 1], phrases[at]
+    if phrase.after_rule:
+        return False
+    if (before.text in _BOXES) == (phrase.text in _BOXES):
+        return gap < CELL_GAP * phrase.size
+    box, other = (before, at - 2) if before.text in _BOXES else (phrase, at + 1)
+    other_gap = box.box.gap(phrases[other].box) if 0 <= other < len(phrases) else math.inf
+    return gap < 2 * box.size and gap < other_gap + box.size / 2
+
+
+def _appended(before: Phrase, phrase: Phrase) -> str:
+    """An exponent may be drawn long after its number."""
+    raised = phrase.baseline - before.baseline > 0.25 * before.size and phrase.size < 0.8 * before.size
+    touches = abs(phrase.box.left - before.box.right) < 0.2 * before.size
+    return (
+        marked(phrase.text, Mark.RAISED) if raised and touches and len(phrase.text) < 4 else f" {phrase.text}"
+    )
+
+
 def _written(rows: list[_Line]) -> Iterator[str]:
     grid: list[list[Phrase]] = []
+    pitch = 0.0  # of the table's rows
     for above, row in zip([None, *rows], rows, strict=False):
         cells = _cells(row)
         drop = (above.baseline - row.baseline) / max(above.size, row.size) if above else 0
         # A lone cell, such as a wrapped line, stays in its table unless it runs into the second column.
-        within = len(cells) > 1 or (bool(grid) and _fits(cells[0], grid[0]) and drop < 2.2)
-        if grid and not (within and 0 < drop < 3.5):
+        within = len(cells) > 1 or (bool(grid) and _fits(cells[0], grid[0]) and drop < max(2.2, 1.1 * pitch))
+        # A table ends at a gap that is wider than its rows are high.
+        most_drop = 8 if len(grid) == 1 and len(cells) <= len(grid[0]) else max(3.5, 1.3 * pitch)
+        if grid and not (within and 0 < drop < most_drop):
             yield "\n" + _table(grid)
             grid = []
+        pitch = max(pitch, drop) if grid else 0.0
         if not grid and not 0 <= drop < 1.9:
             yield "\n"
         if len(cells) > 1 or grid:

@@ -1,8 +1,10 @@
 """A PDF page by page: its text, and its picture where the text may miss what it says."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import pairwise
 
 import pypdfium2
 from pypdfium2 import raw
@@ -29,7 +31,7 @@ from haloq.api.documents.pdf.phrases import Phrase, read_phrases
 
 # A scan may carry stamps as text: the share of the page that is picture, and the most characters beside it.
 _THIN_LAYERS = ((0.25, 100), (0.6, 600))
-_LEAST_PICTURE = 0.001  # of the page
+_LEAST_PICTURE, _LEAST_SCAN = 0.001, 0.1  # of the page
 _FIGURE_POINTS = 200
 _WORD = re.compile(r"\W{0,2}(?:[^\W\d_]{2,}(?:\W[^\W\d_]+)*|[aAI]|\d[\d.,:/-]*[a-z]{0,3})\W{0,2}")
 
@@ -68,12 +70,12 @@ def _read_page(page: pypdfium2.PdfPage, number: int, wanted: PdfPages) -> Iterat
     seen = [
         glyph
         for glyph in glyphs.upright
-        if paper.holds_middle_of(glyph.box) and (pictured or not glyph.pen.invisible)
+        if paper.holds_middle_of(glyph.box) and (pictured > _LEAST_SCAN or not glyph.pen.invisible)
     ]
     if len(seen) < len(glyphs.upright):
         yield HIDDEN_TEXT
-    text, left_out = _text(page, glyphs, seen, drawings)
-    *unknown, text = spell(text)
+    marked_text, left_out = _text(page, glyphs, seen, drawings)
+    *unknown, text = spell(marked_text)
     assert isinstance(text, str)
     is_ocr = 2 * sum(glyph.pen.invisible for glyph in seen) > len(seen)
     doubt = _doubt(text, is_ocr, pictured, drawings)
@@ -105,19 +107,16 @@ def _text(
             notes.append(item)
         else:
             drawings.add_rule(item)
-    slanted = "".join(
-        " "
-        * (
-            glyph.spaced
-            or not before
-            or before.box.gap(glyph.box) > glyph.size
-            or abs(before.box.top - glyph.box.top) > 2 * glyph.pen.size
-        )
-        + glyph.text
-        for before, glyph in zip([None, *glyphs.slanted], glyphs.slanted, strict=False)
-    )
-    text = f"{page_text(read_phrases(seen, drawings), added)}\n\n{slanted.strip()}".strip()
+    text = f"{page_text(read_phrases(seen, drawings), added)}\n\n{_in_drawn_order(glyphs.slanted)}".strip()
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), notes
+
+
+def _in_drawn_order(glyphs: Sequence[Glyph]) -> str:
+    texts = [glyph.text for glyph in glyphs[:1]]
+    for before, glyph in pairwise(glyphs):
+        jumps = math.dist(before.box[:2], glyph.box[:2]) > 1.5 * glyph.pen.size
+        texts += [" " * (glyph.spaced or jumps), glyph.text]
+    return "".join(texts)
 
 
 def _doubt(text: str, is_ocr: bool, pictured: float, drawings: Drawings) -> Note | None:

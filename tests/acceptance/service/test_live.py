@@ -1,5 +1,6 @@
 """One box, started by one command, and the stock OpenAI client."""
 
+import base64
 import json
 import re
 import signal
@@ -194,3 +195,18 @@ def test_other_commands_find_the_box_and_it_keeps_its_batches_over_a_restart(box
     box.command.finish()
     assert all(map(has_ended, children))
     assert Box(box.haloq).api.batches.retrieve(batch.id).status == "completed"
+
+
+def test_an_inline_file_is_read_and_its_notes_come_back(box):
+    page = base64.b64encode(b"<html><p>Due: 120<p hidden>Secret").decode()
+    answers = [
+        box.api.chat.completions.create(
+            model="tiny", messages=[{"role": "user", "content": [part]}], max_tokens=4, temperature=0
+        ).to_dict()
+        for part in (
+            {"type": "file", "file": {"filename": "a.html", "file_data": f"data:text/html;base64,{page}"}},
+            {"type": "text", "text": "Due: 120"},
+        )
+    ]
+    assert answers[0]["choices"] == answers[1]["choices"]
+    assert answers[0]["warnings"] == ["a.html: hidden text is left out"]

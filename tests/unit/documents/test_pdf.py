@@ -38,8 +38,20 @@ PROSE = "words that fill a line of the column"
         ),
         (typed((50, 700, "Due 5")) + b"BT /F 30 Tf .7 .7 -.7 .7 40 660 Tm (DRAFT) Tj ET", "Due 5\n\nDRAFT"),
         (typed((50, 700, "Seen"), (50, 900, "Outside")) + b"3 Tr " + typed((50, 680, "Unseen")), "Seen"),
+        (typed((50, 700, "10"), (50, 680, "Next")) + typed((61.5, 704, "6"), size=7), "10^6\n\nNext"),
+        (
+            typed(
+                (50, 700, "Text"), (150, 700, "Debit"), (250, 700, "Credit"), (50, 650, "a"), (250, 650, "2")
+            ),
+            "| Text | Debit | Credit |\n| a |  | 2 |",
+        ),
+        (
+            typed((50, 700, "Yes"), (120, 700, "No"))
+            + b"80 699 9 9 re 146 699 9 9 re S 81 703 m 84 700 l 88 707 l S",
+            "Yes [x] | No [ ]",
+        ),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_page_keeps_the_meaning_of_its_looks(reader, content, text):
     assert reader.read(pdf_of(content)).text == text
