@@ -2,6 +2,7 @@
 
 from haloq.native._core import (
     BUILD,
+    DELTA_CHUNK,
     KEY_TILE,
     Backend,
     Candidates,
@@ -11,6 +12,7 @@ from haloq.native._core import (
     Scoring,
     Tensor,
     Type,
+    delta_state_width,
     rotary_angles,
     row_bytes,
     softmax,
@@ -18,6 +20,7 @@ from haloq.native._core import (
 
 __all__ = [
     "BUILD",
+    "DELTA_CHUNK",
     "KEY_TILE",
     "Backend",
     "Candidates",
@@ -27,6 +30,7 @@ __all__ = [
     "Scoring",
     "Tensor",
     "Type",
+    "delta_state_width",
     "rotary_angles",
     "row_bytes",
     "softmax",

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 BUILD: str  # a digest of the native sources
 KEY_TILE: int
+DELTA_CHUNK: int
 
 class Type(IntEnum):
     U8 = ...
@@ -46,6 +47,7 @@ class Type(IntEnum):
 class Scoring(Enum):
     SOFTMAX = ...
     SQRT_SOFTPLUS = ...
+    SIGMOID = ...
 
 class Candidates(Enum):
     NONE = ...
@@ -56,6 +58,7 @@ def row_bytes(type: Type, width: int) -> int: ...
 def softmax(logits: NDArray[np.float32], temperature: float) -> tuple[NDArray[np.float32], float]:
     """The probabilities and the log-sum-exp of logits / temperature, with the same bits on any CPU."""
 
+def delta_state_width(key_width: int, value_width: int) -> int: ...
 def rotary_angles(positions: NDArray[np.int32], frequencies: NDArray[np.float32]) -> NDArray[np.float32]:
     """The `angles` of `Backend.rotate`. The product of position and frequency is rounded to f32."""
 
@@ -166,6 +169,45 @@ class Backend:
     ) -> None: ...
     def attention(
         self, out: Tensor, queries: Tensor, visible: Tensor, cache: Pages, head_width: int, scale: float
+    ) -> None: ...
+    def norm_heads(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        angles: Tensor | None,
+        heads: int,
+        head_width: int,
+        epsilon: float,
+    ) -> None: ...
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> None: ...
+    def blend_streams(self, out: Tensor, streams: Tensor, gates: Tensor) -> None: ...
+    def inject_streams(self, streams: Tensor, y: Tensor, gates: Tensor, factor: float) -> None: ...
+    def match_streams(self, out: Tensor, queries: Tensor, keys: Tensor) -> None: ...
+    def convolve(
+        self, out: Tensor, x: Tensor, taps: Tensor, positions: Tensor, earlier: Pages, dilation: int
+    ) -> None: ...
+    def pool_recent(
+        self, out: Tensor, x: Tensor, biases: Tensor | None, positions: Tensor, earlier: Pages, ratio: int
+    ) -> None: ...
+    def expand_blocks(self, out: Tensor, blocks: Tensor, positions: Tensor, ratio: int) -> None: ...
+    def delta_net(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        strengths: Tensor,
+        decays: Tensor,
+        biases: Tensor,
+        rates: Tensor,
+        positions: Tensor,
+        earlier_keys: Pages,
+        earlier_decays: Pages,
+        state: Pages,
+        first_head: int,
+        key_width: int,
+        least_log_decay: float,
     ) -> None: ...
     def pool(self, out: Tensor, values: Tensor, gates: Tensor, groups: Tensor, ratio: int) -> None: ...
     def select(

@@ -197,6 +197,75 @@ void check_engram_gate(const EngramGate& op) {
   REQUIRE(floats(op.memory, op.streams.rows, (kStreams + 1) * width));
 }
 
+void check_norm_heads(const NormHeads& op) {
+  REQUIRE(floats(op.x) && floats(op.out, op.x.rows, op.out.width) && op.heads > 0 && op.head_width > 0);
+  REQUIRE(op.x.width % op.heads == 0 && op.x.width / op.heads >= op.head_width);
+  REQUIRE(op.out.width % op.heads == 0 && op.out.width / op.heads >= op.head_width);
+  REQUIRE(floats(op.weight, 1, op.head_width) || floats(op.weight, 1, op.heads * op.head_width));
+  REQUIRE(!op.angles || floats(op.angles, op.x.rows, op.angles.width));
+  REQUIRE(op.angles.width % 2 == 0 && op.angles.width <= op.head_width);
+}
+
+void check_sigmoid_gate(const SigmoidGate& op) {
+  REQUIRE(floats(op.x) && (alike(op.gates, op.x) || floats(op.gates, op.x.rows, 1)));
+}
+
+void check_blend_streams(const BlendStreams& op) {
+  REQUIRE(alike(op.gates, op.streams) && floats(op.out, op.streams.rows, op.out.width));
+  REQUIRE(op.out.width > 0 && op.streams.width > 0 && op.streams.width % op.out.width == 0);
+}
+
+void check_inject_streams(const InjectStreams& op) {
+  REQUIRE(floats(op.y) && floats(op.gates, op.y.rows, op.gates.width));
+  REQUIRE(floats(op.streams, op.y.rows, op.gates.width * op.y.width));
+}
+
+void check_match_streams(const MatchStreams& op) {
+  REQUIRE(alike(op.queries, op.keys) && floats(op.out, op.keys.rows, op.out.width));
+  REQUIRE(op.out.width > 0 && op.keys.width % op.out.width == 0);
+}
+
+void check_ring(const Pages& earlier, const View& x, i64 reach) {
+  check_pages(earlier, x.rows);
+  REQUIRE(floats(x) && earlier.type == Type::F32 && earlier.width == x.width &&
+          earlier.page_entries >= reach);
+}
+
+void check_convolve(const Convolve& op) {
+  check_ring(op.earlier, op.x, (op.taps.rows - 1) * op.dilation);
+  REQUIRE(alike(op.out, op.x) && op.out.data != op.x.data && ints(op.positions, op.x.rows, 1));
+  REQUIRE(floats(op.taps, op.taps.rows, op.x.width) && op.dilation > 0);
+}
+
+void check_pool_recent(const PoolRecent& op) {
+  check_ring(op.earlier, op.x, op.ratio - 1);
+  REQUIRE(floats(op.out, op.x.rows, op.out.width) && ints(op.positions, op.x.rows, 1) && op.ratio > 0);
+  REQUIRE(op.x.width == (op.biases ? 2 : 1) * op.out.width);
+  REQUIRE(!op.biases || floats(op.biases, op.ratio, op.out.width));
+}
+
+void check_expand_blocks(const ExpandBlocks& op) {
+  const i64 rows = op.out.rows, whole = op.blocks.width * op.ratio;
+  REQUIRE(ints(op.blocks, rows, op.blocks.width) && ints(op.positions, rows, 1) && op.ratio > 0);
+  REQUIRE(ints(op.out, rows, whole) || ints(op.out, rows, whole + op.ratio - 1));
+}
+
+void check_delta_net(const DeltaNet& op) {
+  const i64 rows = op.out.rows, heads = op.strengths.width;
+  check_ring(op.earlier_keys, op.keys, kDeltaChunk);
+  check_ring(op.earlier_decays, op.decays, kDeltaChunk);
+  check_pages(op.state, rows);
+  REQUIRE(floats(op.strengths, rows, heads) && heads > 0 && ints(op.positions, rows, 1));
+  REQUIRE(alike(op.values, op.out) && op.out.width > 0 && op.out.width % heads == 0);
+  REQUIRE(alike(op.queries, op.keys) && op.keys.rows == rows && op.keys.width > 0);
+  REQUIRE(op.key_width > 0 && op.keys.width % op.key_width == 0);
+  REQUIRE(floats(op.decays, rows, heads) || floats(op.decays, rows, heads * op.key_width));
+  REQUIRE(floats(op.biases, 1, op.decays.width) && floats(op.rates, 1, heads));
+  REQUIRE(op.state.type == Type::F32 &&
+          op.state.width == delta_state_width(op.key_width, op.out.width / heads));
+  REQUIRE(op.first_head >= 0 && op.first_head + heads <= op.state.table.width * op.state.page_entries);
+}
+
 }  // namespace
 
 void check(const Operation& operation) {

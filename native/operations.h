@@ -134,6 +134,7 @@ struct Matmuls {
 enum class Scoring : i32 {
   Softmax,       // s = exp(logit - the row's largest logit)
   SqrtSoftplus,  // s = sqrt(ln(1 + exp(logit)))
+  Sigmoid,       // s = 1 / (1 + exp(-logit))
 };
 
 // With `choose`, ids = the experts with the largest s + bias in ascending order; ties go to the lower id.
@@ -363,6 +364,119 @@ struct Sample {
   View adjustments;  // I32 [any, width]: an F32 to add, whose lowest bit says instead that the token was seen
 };
 
+// ---- Normed heads and gates
+
+// `out` and `x` each have `heads` equal parts, and a head is the first `head_width` values of one. Each head
+// becomes weight * x / sqrt(mean(x^2) + epsilon). Then, for i < pairs, its values i and pairs + i turn as in
+// `Rotate`. `out` may be `x`.
+struct NormHeads {
+  View out;
+  View x;
+  View weight;  // [1, head_width], or [1, heads * head_width] if each head has its own
+  View angles;  // optional [rows, 2 * pairs]
+  i64 heads;
+  i64 head_width;
+  float epsilon;
+};
+
+// x *= sigmoid(gates). `gates` may be `x`, or one column for the whole row.
+struct SigmoidGate {
+  View x;
+  View gates;
+};
+
+// ---- Gated streams: a row has any number of residual streams, side by side.
+
+// out = the mean over j of sigmoid(gates j) * stream j.
+struct BlendStreams {
+  View out;
+  View streams;
+  View gates;  // as `streams`
+};
+
+// Stream j += factor * sigmoid(gates[j]) * y.
+struct InjectStreams {
+  View streams;
+  View y;
+  View gates;  // [rows, streams]
+  float factor;
+};
+
+// With d = query j . key j / sqrt(width), out[j] = sign(d) sqrt(max(|d|, 1e-6)).
+struct MatchStreams {
+  View out;  // [rows, streams]
+  View queries;
+  View keys;
+};
+
+// ---- Recent rows. A sequence's rows have consecutive positions, and some operations look back past the
+// first. They find position p as entry p % page_entries of `earlier`, a ring of F32 rows in one page.
+
+// out(p) = silu(the sum over t of taps[t] * x(p - (last t - t) * dilation)). Before position 0, x is zero.
+struct Convolve {
+  View out;
+  View x;
+  View taps;       // [any, width]
+  View positions;  // I32 [rows, 1]
+  Pages earlier;
+  i64 dilation;
+};
+
+// A row that ends a block of `ratio` positions gets the block's mean, and any other row zeros. With `biases`,
+// x is values and then gates, and the mean is weighted for each channel by the softmax of gate + bias.
+struct PoolRecent {
+  View out;
+  View x;
+  View biases;  // optional [ratio, width of out]
+  View positions;
+  Pages earlier;
+  i64 ratio;
+};
+
+// From blocks of `ratio` positions to their positions, both as `Select` writes them. A row has as many blocks
+// as fit, of those complete at its position. If `out` has room, its unfinished block follows.
+struct ExpandBlocks {
+  View out;  // I32 [rows, top * ratio], or with ratio - 1 more
+  View blocks;
+  View positions;
+  i64 ratio;
+};
+
+// ---- The gated delta net
+
+constexpr i64 kDeltaChunk = 8;
+constexpr i64 kDeltaColumns = 32;
+
+constexpr i64 delta_state_width(i64 key_width, i64 value_width) {
+  return (value_width + kDeltaColumns - 1) / kDeltaColumns * kDeltaColumns * (key_width + kDeltaChunk);
+}
+
+// Each head has a matrix S [key width][value width], which is zero before position 0. With k and q divided by
+// sqrt(their sum of squares + 1e-6), a row does S = diag(a) S, u = sigmoid(strength) (v - S'k), S += k u',
+// and out = S'q / sqrt(key width). Head h takes key head h % their number. With z = decay + bias,
+// ln(a) = rate * ln(1 + exp(z)), or least_log_decay * sigmoid(-rate * z) if that is not 0.
+//
+// S moves only at the ends of chunks, which fall at multiples of kDeltaChunk. A row is computed from S at its
+// chunk's start and the chunk's k, a and u so far, so its bits do not depend on where a pass began, and most
+// decode steps only read S. For each kDeltaColumns columns, a head's entry has S, then the chunk's u.
+struct DeltaNet {
+  View out;
+  View queries;
+  View keys;
+  View values;
+  View strengths;  // [rows, heads]
+  View decays;     // [rows, heads], or [rows, heads * key_width] if each channel has its own
+  View biases;     // [1, as `decays`]
+  View rates;      // [1, heads], negative
+  View positions;
+  Pages earlier_keys;  // rings of kDeltaChunk rows
+  Pages earlier_decays;
+  Pages state;  // F32: head h is entry first_head + h
+  i64 first_head;
+  i64 key_width;
+  float least_log_decay;
+};
+
 // Each operation has one name everywhere: its Python method, its rules in checks.cpp, and its kernel in
 // cpu/kernels and gpu/kernels. Where the GPU needs several kernels, their names begin with it.
 #define HALOQ_OPERATIONS(X)            \
@@ -387,6 +501,15 @@ struct Sample {
   X(Attention, attention)              \
   X(StoreEntries, store_entries)       \
   X(ExtendRecent, extend_recent)       \
+  X(NormHeads, norm_heads)             \
+  X(SigmoidGate, sigmoid_gate)         \
+  X(BlendStreams, blend_streams)       \
+  X(InjectStreams, inject_streams)     \
+  X(MatchStreams, match_streams)       \
+  X(Convolve, convolve)                \
+  X(PoolRecent, pool_recent)           \
+  X(ExpandBlocks, expand_blocks)       \
+  X(DeltaNet, delta_net)               \
   X(Pool, pool)                        \
   X(Select, select)                    \
   X(SparseAttention, sparse_attention) \

@@ -64,6 +64,7 @@ void bind_operations(py::module_& module, BackendClass& backend) {
   py::native_enum<Scoring>(module, "Scoring", "enum.Enum")
       .value("SOFTMAX", Scoring::Softmax)
       .value("SQRT_SOFTPLUS", Scoring::SqrtSoftplus)
+      .value("SIGMOID", Scoring::Sigmoid)
       .finalize();
   py::native_enum<Candidates>(module, "Candidates", "enum.Enum")
       .value("NONE", Candidates::None)
@@ -77,6 +78,9 @@ void bind_operations(py::module_& module, BackendClass& backend) {
                               {table, starts, owners}};
            }),
            "table"_a, "starts"_a, "owners"_a, "offset"_a, "page_entries"_a, "width"_a, "type"_a);
+
+  module.attr("DELTA_CHUNK") = kDeltaChunk;
+  module.def("delta_state_width", delta_state_width, "key_width"_a, "value_width"_a);
 
   backend.def("copy", copy)
       .def("zero", method<Zero, T>)
@@ -99,6 +103,15 @@ void bind_operations(py::module_& module, BackendClass& backend) {
       .def("extend_recent", method<ExtendRecent, T, T, T, P>)
       .def("store_keys", method<StoreKeys, T, T, T, P, i64>)
       .def("attention", method<Attention, T, T, T, P, i64, float>)
+      .def("norm_heads", method<NormHeads, T, T, T, T, i64, i64, float>)
+      .def("sigmoid_gate", method<SigmoidGate, T, T>)
+      .def("blend_streams", method<BlendStreams, T, T, T>)
+      .def("inject_streams", method<InjectStreams, T, T, T, float>)
+      .def("match_streams", method<MatchStreams, T, T, T>)
+      .def("convolve", method<Convolve, T, T, T, T, P, i64>)
+      .def("pool_recent", method<PoolRecent, T, T, T, T, P, i64>)
+      .def("expand_blocks", method<ExpandBlocks, T, T, T, i64>)
+      .def("delta_net", method<DeltaNet, T, T, T, T, T, T, T, T, T, P, P, P, i64, i64, float>)
       .def("pool", method<Pool, T, T, T, T, i64>)
       .def("select", method<Select, T, T, T, T, P, Candidates, T, i64>)
       .def("sparse_attention", method<SparseAttention, T, T, T, T, T, P, T, T>)

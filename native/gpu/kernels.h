@@ -124,6 +124,10 @@ struct SampleBlocks {
   View blocks;  // for each row, a sampling::Block for each block of its logits
 };
 
+// ---- The delta net
+
+constexpr i32 kLargestDeltaKeyWidth = 128;
+
 template <class T>
 struct Kernel {
   using Arguments = T;
@@ -169,6 +173,16 @@ DECLARE(gelu, Gelu, 256)
 DECLARE(rotate, Rotate, 256)
 DECLARE(swiglu, Swiglu, 256)
 DECLARE(add_experts, AddExperts, 256)
+DECLARE(norm_heads, NormHeads, 32)
+DECLARE(norm_heads_wide, NormHeads, 256)
+DECLARE(sigmoid_gate, SigmoidGate, 256)
+DECLARE(blend_streams, BlendStreams, 256)
+DECLARE(inject_streams, InjectStreams, 256)
+DECLARE(match_streams, MatchStreams, 256)
+DECLARE(convolve, Convolve, 256)
+DECLARE(pool_recent, PoolRecent, 256)
+DECLARE(expand_blocks, ExpandBlocks, 256)
+DECLARE(delta_net, DeltaNet, 32 * kDeltaChunk)
 DECLARE(pool, Pool, 256)
 DECLARE(stream_weights_sum, StreamSums, 256)
 DECLARE(stream_weights, StreamSums, 32)

@@ -5,8 +5,6 @@
 namespace haloq::gpu {
 namespace {
 
-Grid by_chunks(const View& x) { return {x.rows, tiles(x.width, kChunk)}; }
-
 void copy(const Copy& op, const Context& context) {
   constexpr i64 kLongest = i64{kSpanChunkBytes} * 16384;
   Spans batch{};

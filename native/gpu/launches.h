@@ -40,6 +40,19 @@ void attention(const Attention& op, const Context& context);
 void sparse_attention(const SparseAttention& op, const Context& context);
 void select(const Select& op, const Context& context);
 
+// In recurrent.cpp.
+void norm_heads(const NormHeads& op, const Context& context);
+void sigmoid_gate(const SigmoidGate& op, const Context& context);
+void blend_streams(const BlendStreams& op, const Context& context);
+void inject_streams(const InjectStreams& op, const Context& context);
+void match_streams(const MatchStreams& op, const Context& context);
+void convolve(const Convolve& op, const Context& context);
+void pool_recent(const PoolRecent& op, const Context& context);
+void expand_blocks(const ExpandBlocks& op, const Context& context);
+void delta_net(const DeltaNet& op, const Context& context);
+
+inline Grid by_chunks(const View& x) { return {x.rows, tiles(x.width, kChunk)}; }
+
 constexpr View rows_of(View view, i64 first, i64 count) {
   view.data += first * view.stride;
   view.rows = count;

@@ -52,14 +52,17 @@ struct Sum {
   }
 };
 
+INLINE float dot(const float* a, const float* b, i64 width) {
+  Sum sum;
+  for_vectors(width, [&](i64 i, int count) {
+    sum.part_for(i) = fma(load_some(a + i, count), load_some(b + i, count), sum.part_for(i));
+  });
+  return sum.total();
+}
+
 // 1 / sqrt(mean(x^2) + epsilon)
 INLINE float inverse_rms(const float* x, i64 width, float epsilon) {
-  Sum squares;
-  for_vectors(width, [&](i64 i, int count) {
-    const Floats value = load_some(x + i, count);
-    squares.part_for(i) = fma(value, value, squares.part_for(i));
-  });
-  return 1 / __builtin_sqrtf(squares.total() / width + epsilon);
+  return 1 / __builtin_sqrtf(dot(x, x, width) / width + epsilon);
 }
 
 // `out` may be `x`, and `weight` null.

@@ -27,6 +27,13 @@ class SequencePages {
   i64 entry_bytes_;
 };
 
+// The row of `x`, or of its ring, that is `back` positions before this one.
+INLINE const float* row_before(const View& x, const Pages& earlier, i64 row, i64 position, i64 back) {
+  if (row - back >= int_at(earlier.starts, int_at(earlier.owners, row))) return x.row(row - back);
+  return reinterpret_cast<const float*>(
+      SequencePages(earlier, row).entry((position - back) % earlier.page_entries));
+}
+
 // Calls work(first row, rows) for each sequence's part of the rows from `first` to `end`.
 template <class Work>
 INLINE void for_sequences(const Pages& pages, i64 first, i64 end, const Work& work) {

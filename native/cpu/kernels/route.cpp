@@ -6,6 +6,11 @@ namespace haloq::cpu::HALOQ_ISA {
 namespace {
 
 void score(float* scores, const float* logits, i64 experts, Scoring scoring) {
+  if (scoring == Scoring::Sigmoid) {
+    return for_vectors(experts, [&](i64 i, int count) {
+      store_some(scores + i, sigmoid(load_some(logits + i, count)), count);
+    });
+  }
   const float shift = scoring == Scoring::Softmax ? largest(logits, experts) : 0;
   for_vectors(experts, [&](i64 i, int count) {
     store_some(scores + i, exp(load_some(logits + i, count) - shift), count);

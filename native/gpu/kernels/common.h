@@ -28,6 +28,12 @@ DEVICE float sigmoid(float x) { return 1 / (1 + exp(-x)); }
 DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 
+// ln(1 + e^x). The quotient makes up for the rounding of 1 + small.
+DEVICE float softplus(float x) {
+  const float small = exp(-abs(x)), sum = 1 + small;
+  return max(x, 0.f) + (sum == 1 ? small : log(sum) * (small / (sum - 1)));
+}
+
 DEVICE float gated(float gate, float up, float limit) {
   gate = min(gate, limit);
   return gate / (1 + exp(-gate)) * clamp(up, limit);

@@ -2,15 +2,6 @@
 #include "best.h"
 
 namespace haloq::gpu {
-namespace {
-
-// ln(1 + e^x). The quotient makes up for the rounding of 1 + small.
-DEVICE float softplus(float x) {
-  const float small = exp(-abs(x)), sum = 1 + small;
-  return max(x, 0.f) + (sum == 1 ? small : log(sum) * (small / (sum - 1)));
-}
-
-}  // namespace
 
 // Grid: rows.
 KERNEL(route) {
@@ -23,6 +14,7 @@ KERNEL(route) {
     largest = workgroup_max(largest);
   }
   const auto score = [&](u32 i) {
+    if (op.scoring == Scoring::Sigmoid) return sigmoid(logits[i]);
     return op.scoring == Scoring::Softmax ? exp(logits[i] - largest) : sqrt(softplus(logits[i]));
   };
   if (op.choose) {

@@ -133,8 +133,11 @@ def route(on, random, rows, pick, shape, scoring, ids):
     )
 
     def expected():
-        softplus = np.sqrt(np.logaddexp(0, logits))
-        scores = np.exp(logits - logits.max(1, keepdims=True)) if scoring == Scoring.SOFTMAX else softplus
+        scores = {
+            Scoring.SOFTMAX: np.exp(logits - logits.max(1, keepdims=True)),
+            Scoring.SQRT_SOFTPLUS: np.sqrt(np.logaddexp(0, logits)),
+            Scoring.SIGMOID: maths.sigmoid(logits),
+        }[scoring]
         ranks = scores + biases[bias_rows] if ids == "biased" else scores
         best = given if ids == "given" else np.array([maths.best(row, used) for row in ranks])
         own = np.take_along_axis(scores, best, 1)

@@ -18,6 +18,7 @@ _ANY_ROWS = {
     "sample": {3, 4},
     "add_experts": {1},
     "experts": {0},
+    "convolve": {2},
     "sparse_attention": {3},
 }
 _ANY_WIDTH = {

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from haloq.native import Backend, CpuBackend, Scoring, Type
-from haloq.worker.devices.check import row_cases, sample_cases, state_cases
+from haloq.worker.devices.check import recurrent_cases, row_cases, sample_cases, state_cases
 from haloq.worker.devices.check.operands import Operands
 from haloq.worker.devices.check.row_cases import Rows
 from haloq.worker.files import tensor_types
@@ -82,6 +82,7 @@ def _one_form() -> Iterator[tuple[Any, ...]]:
     yield row_cases.rotate, 5, 35
     yield row_cases.route, Scoring.SQRT_SOFTPLUS, 7, 384, 6
     yield row_cases.route, Scoring.SOFTMAX, 7, 13, 8
+    yield row_cases.route, Scoring.SIGMOID, 7, 288, 8
     yield row_cases.pool, 5, 1101, 2, False
     yield row_cases.pool, 5, 70, 4, True
     yield row_cases.stream_weights, Type.F16, 5, 24, 301
@@ -89,6 +90,14 @@ def _one_form() -> Iterator[tuple[Any, ...]]:
     yield row_cases.streams, 5, 1101
     yield row_cases.engram_gate, 5, 300
     yield sample_cases.sample, 2501
+    yield recurrent_cases.norm_heads, 5, 3, 150, 35
+    yield recurrent_cases.norm_heads, 5, 2, 301, 0
+    yield recurrent_cases.gated_streams, 5, 3, 1101
+    yield recurrent_cases.expand_blocks, 5, 301, 4, 3
+    yield recurrent_cases.convolve, 5, 1101, 4, 3
+    yield from ((recurrent_cases.pool_recent, 5, 37, 4, gated) for gated in (False, True))
+    yield recurrent_cases.delta_net, 5, 1, 128, 40, 0
+    yield recurrent_cases.delta_net, 5, 2, 37, 8, -5
 
 
 def _two_forms() -> Iterator[tuple[Any, ...]]:
