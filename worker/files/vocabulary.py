@@ -23,6 +23,8 @@ GPT2_CUT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!
 DIGIT_CUT = r"\p{N}"
 _LLAMA3 = (rf"{_WORDS}|\p{{N}}{{1,3}}|{_SYMBOLS}|{_SPACES}",)
 _QWEN2 = (rf"{_WORDS}|\p{{N}}|{_SYMBOLS}|{_SPACES}",)
+# As Qwen2's, but a combining mark counts as a letter.
+_QWEN35 = (_QWEN2[0].replace(r"]?\p{L}+", r"]?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}"),)
 _TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
@@ -37,6 +39,7 @@ _DEEPSEEK = (
 class PreTokenizer(NamedTuple):
     cuts: tuple[str, ...]  # the patterns that cut a text into pieces, one after the other
     whole_pieces: bool = False  # a piece that is in the vocabulary is one token, whatever the merges say
+    adds_bos: bool = False  # where the file does not say
 
 
 # By `tokenizer.ggml.pre`. Of those that are equal, a conversion writes the first.
@@ -44,11 +47,15 @@ PRE_TOKENIZERS = {
     # As in Granite's own tokenizer. llama.cpp's refact also cuts at digits.
     **dict.fromkeys(("gpt-2", "refact"), PreTokenizer((GPT2_CUT,))),
     **dict.fromkeys(("smollm", "starcoder", "command-r"), PreTokenizer((DIGIT_CUT, GPT2_CUT))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer(_LLAMA3, whole_pieces=True)),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3"), PreTokenizer(_LLAMA3, whole_pieces=True, adds_bos=True)
+    ),
     **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer(_LLAMA3)),
     **dict.fromkeys(("deepseek-v3", "joyai-llm"), PreTokenizer(_DEEPSEEK)),
     "qwen2": PreTokenizer(_QWEN2),
-    "tekken": PreTokenizer(_TEKKEN, whole_pieces=True),
+    "qwen35": PreTokenizer(_QWEN35),
+    **dict.fromkeys(("glm4", "glm5"), PreTokenizer(_LLAMA3, whole_pieces=True)),
+    "tekken": PreTokenizer(_TEKKEN, whole_pieces=True, adds_bos=True),
 }
 
 

@@ -42,7 +42,7 @@ class ByteBpe:
         self._has_seams = not any(map(_SEAM.search, added_words))
         self._remembered = lru_cache(_KEPT_STRETCHES)(self._encode_whole)
         self.adds_space = False
-        self.adds_bos = pre.whole_pieces
+        self.adds_bos = pre.adds_bos
 
     def encode(self, text: str) -> Iterator["array[int]"]:
         for stretch in _stretches(text) if self._has_seams else [text]:

@@ -27,6 +27,8 @@ from haloq.worker.frontend.grammar import Grammars
 from haloq.worker.frontend.options import warnings_about, with_options
 from haloq.worker.frontend.parser import Phase
 from haloq.worker.frontend.responses import Prepared
+from haloq.worker.frontend.tagged import markup as tagged
+from haloq.worker.frontend.tagged.prompts import TaggedFormat
 from haloq.worker.frontend.template import TemplateFormat
 from haloq.worker.frontend.token_filter import TokenFilter
 from haloq.worker.frontend.tokenizer import Tokenizer
@@ -299,8 +301,12 @@ def _chat_format(file: GgufFile) -> tuple[Tokenizer, ChatFormat]:
     if version := VERSIONS.get(file.architecture):
         tokenizer = Tokenizer(file, MARKERS)
         return tokenizer, DeepSeekFormat(tokenizer, replace(version, is_1017=bool(key_naming_1017(file))))
+    template = file.text("tokenizer.chat_template", "")
+    if file.architecture in tagged.ARCHITECTURES:
+        tokenizer = Tokenizer(file, tagged.MARKERS)
+        return tokenizer, TaggedFormat(tokenizer, template)
     tokenizer = Tokenizer(file)
-    return tokenizer, TemplateFormat(tokenizer, file.text("tokenizer.chat_template", ""))
+    return tokenizer, TemplateFormat(tokenizer, template)
 
 
 def _prompt_field(request: ChatBody | CompletionBody) -> str:

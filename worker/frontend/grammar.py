@@ -27,6 +27,10 @@ def json_rule(rules: dict[str, Any]) -> str:
     return "%json " + json.dumps({**rules, "x-guidance": {"whitespace_pattern": _WHITESPACE}})
 
 
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
 def json_grammar(schema: dict[str, Any]) -> str:
     return f"start: {json_rule(enforceable(schema, 'response_format'))}\n"
 

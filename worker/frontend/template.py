@@ -43,14 +43,14 @@ class TemplateFormat:
         self._stand_ins = {initial: chr(_FIRST_STAND_IN + index) for index, initial in enumerate(initials)}
 
     def render(self, body: ChatBody, submitted_at: float) -> list[Segment]:
-        _refuse_what_needs_a_format(body)
+        self._refuse_what_it_lacks(body)
         history, begun = body.messages, []
         if body.schema_position == "last" and body.answer_schema is not None:
             history = with_closing_text(history, _BEFORE_SCHEMA + _to_json(body.answer_schema))
         if history[-1].prefix:
             history, begun = history[:-1], content_segments(history[-1], "\n")
         images = [part.image_url for message in history for part in message.content if part.image_url]
-        pieces = self._marker.split(self._run_template(history, submitted_at))
+        pieces = self._marker.split(self._prompt_text(body, history, submitted_at))
         image_mark = _IMAGE_MARKER if self._takes_parts else _IMAGE
         if (written := pieces[1::2].count(image_mark)) != len(images):
             raise invalid(
@@ -67,7 +67,16 @@ class TemplateFormat:
     def reply(self, body: ChatBody) -> Reply:
         return plain_reply(self._tokenizer, body)
 
-    def _run_template(self, messages: list[Message], submitted_at: float) -> str:
+    def _refuse_what_it_lacks(self, body: ChatBody) -> None:
+        """A template says how to write a prompt, but not how to find reasoning or calls in the reply."""
+        refuse_tools(body)
+        refuse_reminders(body)
+        refuse_thinking(body)
+
+    def _prompt_text(self, body: ChatBody, history: list[Message], submitted_at: float) -> str:
+        return self._run_template(history, submitted_at)
+
+    def _run_template(self, messages: list[Message], submitted_at: float, **variables: Any) -> str:
         if not self._source:
             raise invalid("messages", "this model has no chat template; use /v1/completions")
         tokenizer = self._tokenizer
@@ -75,10 +84,9 @@ class TemplateFormat:
         try:
             return self._template.render(
                 messages=[self._template_message(message) for message in messages],
-                tools=None,
                 documents=None,
                 add_generation_prompt=True,
-                enable_thinking=False,
+                **{"tools": None, "enable_thinking": False} | variables,
                 strftime_now=datetime.fromtimestamp(submitted_at, UTC).strftime,
                 **{name: tokenizer.spelling(token) for name, token in named.items() if token is not None},
             )
@@ -141,15 +149,21 @@ class TemplateFormat:
         return text
 
 
-def _refuse_what_needs_a_format(body: ChatBody) -> None:
-    """A template says how to write a prompt, but not how to find reasoning or calls in the reply."""
+def refuse_tools(body: ChatBody) -> None:
     if body.active_tools:
         raise unsupported("tools", "are not supported with this model; ask for a response_format instead")
     for index, message in enumerate(body.messages):
         if message.tool_calls:
             raise unsupported(f"messages[{index}].tool_calls", "are not supported with this model")
+
+
+def refuse_reminders(body: ChatBody) -> None:
+    for index, message in enumerate(body.messages):
         if message.role == "latest_reminder":
             raise unsupported(f"messages[{index}].role", "latest_reminder is not supported with this model")
+
+
+def refuse_thinking(body: ChatBody) -> None:
     if body.thinking:
         asked = {"thinking": body.thinking.type == "enabled"}
     else:

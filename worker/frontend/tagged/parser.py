@@ -1,0 +1,104 @@
+"""Splits an answer into reasoning, content and tool calls. Markers count by id, never by spelling."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from haloq.api.wire.messages import Function
+from haloq.worker.frontend.parser import Call, Parsed, Parser, Phase
+from haloq.worker.frontend.tagged.markup import CALL, END_THINK, MARKERS, Arguments, CallSyntax, Markup
+from haloq.worker.frontend.tagged.values import as_json
+from haloq.worker.frontend.tokenizer import Marker, Tokenizer
+
+# Decoded text never holds a surrogate.
+_STAND_INS = {marker: chr(0xD800 + index) for index, marker in enumerate(MARKERS)}
+_NAME = re.compile(r"[\w:-]*")
+
+
+class TaggedParser(Parser):
+    """Calls are written under a grammar, so they are as the syntax says, though the last may be cut short."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        syntax: CallSyntax | None,
+        tools: Sequence[Function],
+        *,
+        reasons: bool,
+        begun: bool,
+    ) -> None:
+        """`begun` says that the prompt holds the start of the reasoning."""
+        super().__init__(tokenizer, stop)
+        self.phase = Phase.REASONING if reasons else Phase.CONTENT
+        self._syntax, self._tools = syntax, {tool.name: tool for tool in tools}
+        self._markers = {tokenizer.markers.get(marker.spelling): marker for marker in MARKERS}
+        self._skips_newlines = reasons and not begun
+        self._reasoning = bytearray()
+        self._calls: list[bytearray | Marker] = []
+
+    def feed(self, token: int) -> None:
+        marker, data = self._markers.get(token), self._tokenizer.token_bytes(token)
+        text = self._reasoning if self.phase is Phase.REASONING else self._content
+        if self.phase is Phase.CALLS and not marker:
+            assert isinstance(self._calls[-1], bytearray)
+            self._calls[-1] += data
+        elif marker and (self.phase is Phase.CALLS or (marker == CALL and self._tools)):
+            text[:] = text.rstrip(b"\n")
+            self._calls += [marker, bytearray()]
+            self.phase = Phase.CALLS
+        elif marker == END_THINK and self.phase is Phase.REASONING:
+            text[:] = text.rstrip(b"\n")
+            self.phase, self._skips_newlines = Phase.CONTENT, True
+        elif self.shows_control or not self._tokenizer.is_control(token):
+            self._add_text(data)
+
+    def result(self) -> Parsed:
+        written = "".join(
+            _STAND_INS[part] if isinstance(part, Marker) else part.decode(errors="replace")
+            for part in self._calls
+        )
+        calls = [call for text in written.split(_STAND_INS[CALL])[1:] if (call := self._read_call(text))]
+        return Parsed(super().result().content, self._reasoning.decode(errors="replace"), calls)
+
+    def _add_text(self, data: bytes) -> None:
+        if self._skips_newlines:
+            data = data.lstrip(b"\n")
+            self._skips_newlines = not data
+        if self.phase is Phase.REASONING:
+            self._reasoning += data
+        else:
+            self._add_content(data)
+
+    def _read_call(self, text: str) -> Call | None:
+        """None until its name is whole. One that was cut short keeps its unfinished arguments."""
+        syntax = self._syntax
+        assert syntax
+        text = text.removeprefix(_text_of(syntax.before_name))
+        name = _NAME.findall(text)[0]
+        if name == text or name not in self._tools:
+            return None
+        text, after_name = text[len(name) :], _text_of(syntax.after_name)
+        text = text[len(after_name) :] if text.startswith(after_name) else ""
+        text, finished, _ = text.partition(_text_of(syntax.ending))
+        if not syntax.arguments:
+            with suppress(ValueError, RecursionError):  # it may have been cut short within its ending
+                text = text[: json.JSONDecoder().raw_decode(text)[1]]
+            return Call(name, text)
+        members = ", ".join(_members(self._tools[name], syntax.arguments, text))
+        return Call(name, "{" + members + "}" * bool(finished))
+
+
+def _members(tool: Function, arguments: Arguments, text: str) -> Iterator[str]:
+    before_key, after_key, after_value = (_text_of(markup) for markup in vars(arguments).values())
+    while text.startswith(before_key):
+        key, has_value, text = text[len(before_key) :].partition(after_key)
+        value, finished, text = text.partition(after_value)
+        if has_value:
+            value = value.rstrip("".join(_STAND_INS.values()))  # an ending that was cut short
+            yield f"{json.dumps(key, ensure_ascii=False)}: {as_json(tool, key, value, bool(finished))}"
+
+
+def _text_of(markup: Markup) -> str:
+    return "".join(_STAND_INS[part] if isinstance(part, Marker) else part for part in markup)
