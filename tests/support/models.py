@@ -10,6 +10,7 @@ from haloq.worker.files.hub import resolve_model
 from haloq.worker.tools.synthetic.model import write_synthetic
 
 ARCHITECTURES = ("llama", "granitemoe", "deepseek41", "deepseek4")
+WIRED_ARCHITECTURES = ("qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp", "glm5-next")
 SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "hf:ibm-granite/granite-3.1-1b-a400m-instruct"
 

@@ -43,10 +43,39 @@ _VARIANTS = {
     }),
     "v4, windows only": ("deepseek4", _NARROW | {"ratios": (0, 0), "hash_layers": 2}),
 }
+_ODD_HEADS = {"width": 96, "heads": 6, "key_value_heads": 2, "head_size": 24, "rope_size": 6}
+_ODD_DELTA = {"delta_heads": 6, "delta_key_heads": 2, "delta_head_size": 24, "taps": 3}
+_WIRED = {
+    "qwen3": ("qwen3", {}),
+    "qwen3, YaRN, odd heads": ("qwen3", _ODD_HEADS | {"rope_size": 24, "tied": True, "layers": 2, "keys": {
+        "rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64,
+    }}),
+    "qwen3moe": ("qwen3moe", {}),
+    "qwen35": ("qwen35", {}),
+    "qwen35, odd heads and layers": ("qwen35", _ODD_HEADS | _ODD_DELTA | {"keys": {
+        "attention.recurrent_layers": [False, True, True, True], "ssm.inner_size": 6 * 40,
+    }}),
+    "qwen35moe": ("qwen35moe", {}),
+    "qwen4exp": ("qwen4exp", {}),
+    "qwen4exp, odd sizes": ("qwen4exp", _ODD_HEADS | _ODD_DELTA | _FEW_EXPERTS | {
+        "layers": 3, "streams": 3, "stream_rank": 10, "index_ratio": 3, "index_top_k": 33,
+        "index_head_size": 20, "ngram_size": 4, "ngram_heads": 1, "ngram_taps": 2,
+    }),
+    "glm5-next": ("glm5-next", {}),
+    "glm5-next, odd sizes, a shared indexer": ("glm5-next", _FEW_EXPERTS | {
+        "width": 96, "heads": 3, "kda_head_size": 24, "latent_rank": 40, "latent_head_size": 24,
+        "dense_layers": 2, "shared_experts": 2, "index_ratio": 5, "index_top_k": 35,
+        "least_log_decay": 0.0, "swiglu_limit": 1.0,
+        "keys": {
+            "attention.head_count_kv": [0, 1, 1, 0], "attention.indexer.types": [True, True, False, True],
+        },
+    }),
+}
 # fmt: on
 VARIANTS = tuple(_VARIANTS)
+WIRED_VARIANTS = tuple(_WIRED)  # transformers is their reference
 
 
 def variant(name, **changes):
-    architecture, own = _VARIANTS[name]
+    architecture, own = (_VARIANTS | _WIRED)[name]
     return tiny_model(architecture, **own | changes)

@@ -37,6 +37,7 @@ class TensorInfo:
     path: Path
     offset: int  # from the start of that file
     nbytes: int
+    expert_stride: int = 0  # from one expert's matrix to the next one's, if others lie between
 
     @property
     def row_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """From a file to its layout and its model. To add a family, write its module and list it here."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from haloq.native import Backend
@@ -21,12 +22,15 @@ from haloq.worker.files.vocabulary import read_pre_tokenizer
 from haloq.worker.layers.batch import TILE_ROWS
 from haloq.worker.layers.model import Model, common_host_bytes, common_scratch_bytes
 from haloq.worker.layers.sampling import sampling_bytes
+from haloq.worker.layers.stack import Wired
 from haloq.worker.layers.vision.deepseek import DeepseekEncoder
 from haloq.worker.layers.vision.encoder import Encoder
 from haloq.worker.layers.vision.inputs import vision_bytes
 from haloq.worker.layers.vision.smolvlm import SmolEncoder
+from haloq.worker.layers.wired_layout import Wire, read_wired
 from haloq.worker.memory.dense import dense_bytes
 from haloq.worker.memory.needs import Needs
+from haloq.worker.models import glm5_next, qwen3, qwen4exp, qwen35
 from haloq.worker.models.deepseek.v4 import DeepseekV4
 from haloq.worker.models.deepseek.v41 import DeepseekV41
 from haloq.worker.models.llama import Llama
@@ -35,6 +39,11 @@ from haloq.worker.models.llama import Llama
 class Family(NamedTuple):
     read: Callable[[GgufFile], Layout]
     model: type[Model[Any]]
+    wire: Wire | None = None
+
+
+def _wired(wire: Wire) -> Family:
+    return Family(partial(read_wired, wire=wire), Wired, wire)
 
 
 # By `general.architecture`.
@@ -43,6 +52,12 @@ FAMILIES = {
     "deepseek4": Family(read_deepseek, DeepseekV4),
     "granitemoe": Family(read_llama, Llama),
     "llama": Family(read_llama, Llama),
+    "glm5-next": _wired(glm5_next.wire),
+    "qwen3": _wired(qwen3.wire),
+    "qwen3moe": _wired(qwen3.wire),
+    "qwen35": _wired(qwen35.wire),
+    "qwen35moe": _wired(qwen35.wire),
+    "qwen4exp": _wired(qwen4exp.wire),
 }
 
 
@@ -86,7 +101,7 @@ def needs_of(
         return own + common_scratch_bytes(layout, shape, tokens, sequences, context)
 
     return Needs(
-        dense_bytes(layout.dense),
+        dense_bytes(layout.dense) + layout.derived_bytes,
         shape,
         scratch_bytes,
         lambda tokens: family.host_bytes(layout, tokens) + common_host_bytes(layout),

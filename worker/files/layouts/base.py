@@ -1,7 +1,8 @@
 """What all layouts share, and how a layout's list of tensors is matched with a file."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -14,6 +15,7 @@ from haloq.worker.files.tensor_types import WEIGHT_TYPES
 class Role(Enum):
     DENSE = auto()  # loaded at the start
     EXPERTS = auto()  # goes through the expert cache
+    DERIVED = auto()  # read once, to make weights that are no larger as F32
     ON_DISK = auto()  # read row by row
     UNUSED = auto()  # may be present, and changes nothing
 
@@ -25,10 +27,11 @@ class TensorSpec:
     role: Role = Role.DENSE
     optional: bool = False
     only_type: str | None = None
+    bare: bool = False  # the file adds no ".weight"
 
     @property
     def file_name(self) -> str:
-        return self.name if self.name.endswith(".bias") else f"{self.name}.weight"
+        return self.name if self.bare or self.name.endswith(".bias") else f"{self.name}.weight"
 
     @property
     def types(self) -> tuple[str, ...]:
@@ -38,7 +41,7 @@ class TensorSpec:
 
 
 class ExpertTensors(NamedTuple):
-    """Expert e is the e-th of `expert_count` equal slices of each."""
+    """Expert e is the e-th of `expert_count` equal slices of each, which may lie apart."""
 
     gate: TensorInfo
     up: TensorInfo
@@ -52,10 +55,6 @@ class Layout(ABC):
     layers: int
     context_length: int
     width: int
-    heads: int
-    head_size: int
-    rope_size: int  # how many values of a head are rotated
-    rope_base: float
     feed_forward_width: int  # of one expert, where there are experts
     expert_count: int  # 0 for a dense model
     experts_used: int
@@ -72,16 +71,19 @@ class Layout(ABC):
         """The ways in which the sizes contradict each other or what the engine can run."""
         if self.experts_used > self.expert_count or (self.expert_count and not self.experts_used):
             yield f"a token cannot use {self.experts_used} of {self.expert_count} experts"
-        if self.rope_size % 2 or self.rope_size > self.head_size:
-            yield f"the rotary size {self.rope_size} must be even and at most the head size {self.head_size}"
+
+    @property
+    def expert_layers(self) -> Sequence[int]:
+        return range(self.layers if self.expert_count else 0)
 
     @cached_property
     def experts(self) -> Mapping[int, ExpertTensors]:
+        """By their layer's place among `expert_layers`."""
         return {
-            layer: ExpertTensors(
+            index: ExpertTensors(
                 *(self.tensors[f"blk.{layer}.ffn_{part}_exps"] for part in ExpertTensors._fields)
             )
-            for layer in range(self.layers if self.expert_count else 0)
+            for index, layer in enumerate(self.expert_layers)
         }
 
     @cached_property
@@ -92,6 +94,10 @@ class Layout(ABC):
             if spec.role is Role.DENSE and spec.name in self.tensors:
                 loaded.setdefault(self.tensors[spec.name], spec.name)
         return {name: tensor for tensor, name in loaded.items()}
+
+    @property
+    def derived_bytes(self) -> int:
+        return sum(4 * math.prod(spec.shape) for spec in self.tensor_specs() if spec.role is Role.DERIVED)
 
     def with_tensors_of(self, gguf: GgufFile, offered: Mapping[str, TensorInfo]) -> Self:
         """Checks the sizes, and that `offered` holds this layout's tensors and no others."""
@@ -113,6 +119,21 @@ class Layout(ABC):
         outwards = (self.feed_forward_width, self.width, self.expert_count)
         for part, shape in zip(ExpertTensors._fields, (inwards, inwards, outwards), strict=True):
             yield TensorSpec(f"blk.{layer}.ffn_{part}_exps", shape, Role.EXPERTS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotaryLayout(Layout):
+    """Every layer has attention, with the same heads."""
+
+    heads: int
+    head_size: int
+    rope_size: int  # how many values of a head are rotated
+    rope_base: float
+
+    def faults(self) -> Iterator[str]:
+        yield from super().faults()
+        if self.rope_size % 2 or self.rope_size > self.head_size:
+            yield f"the rotary size {self.rope_size} must be even and at most the head size {self.head_size}"
 
 
 def matching_tensor(

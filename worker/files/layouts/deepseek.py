@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from haloq.worker.files.layouts.base import Layout, Role, TensorSpec
+from haloq.worker.files.layouts.base import Role, RotaryLayout, TensorSpec
 from haloq.worker.files.layouts.engram import PACKED_ROW_BYTES, Engram
 
 STREAMS = 4
@@ -15,7 +15,7 @@ _Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepseekLayout(Layout):
+class DeepseekLayout(RotaryLayout):
     """Rotation turns adjacent pairs at the end of a head."""
 
     query_rank: int

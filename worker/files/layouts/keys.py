@@ -63,6 +63,19 @@ class Keys:
             raise self.gguf.error(f"the key {self.whole(key)} holds the negative number {min(integers)}")
         return integers
 
+    def of_each_layer(self, key: str, layers: int, default: float | None = None) -> list[float]:
+        """From one number or flag, or from a list that may go on past these layers."""
+        value = self.gguf.metadata.get(self.whole(key), default)
+        if value is None:
+            raise self.gguf.error(f"the key {self.whole(key)} is missing")
+        values = value[:layers] if isinstance(value, list) else [value] * layers
+        if len(values) < layers or any(isinstance(each, str | list) or not each >= 0 for each in values):
+            raise self.gguf.error(
+                f"the key {self.whole(key)} must give a number from 0 up for each of {layers} layers, "
+                f"but is {reprlib.repr(value)}"
+            )
+        return values
+
     def vocabulary(self) -> int:
         tokens = self.gguf.texts("tokenizer.ggml.tokens", [])
         vocabulary = self.size("vocab_size", len(tokens) or None)

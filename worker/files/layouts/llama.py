@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from haloq.worker.files.gguf import GgufFile
-from haloq.worker.files.layouts.base import Layout, TensorSpec
+from haloq.worker.files.layouts.base import RotaryLayout, TensorSpec
 from haloq.worker.files.layouts.keys import MOST_LAYERS, Keys
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlamaLayout(Layout):
+class LlamaLayout(RotaryLayout):
     """Rotation turns adjacent pairs at the start of a head: the converter reorders q and k for that.
 
     Pair k turns by position * rope_base^(-2k / rope_size) / rope_linear_scale, divided also by

@@ -63,7 +63,7 @@ class Geometry:
         start = np.zeros(experts, np.int64)
         for matrix, tensor in enumerate(tensors):
             nbytes = tensor.nbytes // experts
-            offsets = tensor.offset + np.arange(experts) * nbytes
+            offsets = tensor.offset + np.arange(experts) * (tensor.expert_stride or nbytes)
             places = start + offsets % BLOCK_BYTES
             columns = np.broadcast_arrays(self.paths.index(tensor.path), offsets, nbytes, places)
             spans[:, matrix] = np.stack(columns, axis=1)

@@ -23,7 +23,7 @@ def main() -> None:
     )
     parser.add_argument("architecture", choices=ARCHITECTURES)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--preset", default="tiny", help="tiny, real, or for DeepSeek real-widths")
+    parser.add_argument("--preset", default="tiny", help="tiny, real, or for most families real-widths")
     parser.add_argument("--dialect", default="ds4", choices=get_args(Dialect))
     parser.add_argument("--contents", default="whole", choices=get_args(Contents))
     parser.add_argument("--seed", type=int, default=0)

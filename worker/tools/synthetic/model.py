@@ -14,10 +14,11 @@ from haloq.worker.files.writer import NewTensor, write_gguf
 from haloq.worker.tools.synthetic.deepseek import SyntheticDeepseek
 from haloq.worker.tools.synthetic.family import Family, short_name
 from haloq.worker.tools.synthetic.llama import SyntheticLlama
+from haloq.worker.tools.synthetic.wired import SyntheticWired
 
 Contents = Literal["whole", "sparse", "header"]
 
-_FAMILIES: tuple[type[Family], ...] = (SyntheticLlama, SyntheticDeepseek)
+_FAMILIES: tuple[type[Family], ...] = (SyntheticLlama, SyntheticDeepseek, SyntheticWired)
 ARCHITECTURES = {architecture: family for family in _FAMILIES for architecture in family.presets}
 
 

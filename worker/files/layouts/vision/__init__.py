@@ -43,7 +43,8 @@ def companion_path(model: Path) -> Path:
 def open_vision(model: GgufFile, named: Path | None, header_only: bool = False) -> GgufFile | None:
     """The file that `--vision` names, else the model's companion, if it has one."""
     path = named or companion_path(model.path)
-    return open_gguf(path, header_only) if named or path.exists() else None
+    may_see = model.architecture in (DeepseekVision.text_architecture, SmolVision.text_architecture)
+    return open_gguf(path, header_only) if named or (may_see and path.exists()) else None
 
 
 def read_vision(gguf: GgufFile, model: Layout | None = None) -> AnyVision:

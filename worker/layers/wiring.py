@@ -1,0 +1,84 @@
+"""How a family's layers go together."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from haloq.native import Tensor
+from haloq.worker.files.layouts.base import TensorSpec
+from haloq.worker.layers.feed_forward import Experts
+from haloq.worker.layers.layer import Connection, Layer, Reader, Residual, Transform
+from haloq.worker.layers.ngrams import Ngrams, NgramTable
+from haloq.worker.layers.step import Step
+
+
+@dataclass(frozen=True)
+class Block(Layer):
+    """A mixer looks at other positions, and a feed-forward layer at its own."""
+
+    around_mixer: Connection
+    mixer: Transform
+    around_feed_forward: Connection
+    feed_forward: Transform
+    ngrams: Ngrams | None = None
+
+    def parts(self) -> tuple[Layer | None, ...]:
+        return self.ngrams, self.around_mixer, self.mixer, self.around_feed_forward, self.feed_forward
+
+    @property
+    def experts(self) -> Experts | None:
+        return self.feed_forward if isinstance(self.feed_forward, Experts) else None
+
+    def all_tensors(self) -> Iterator[TensorSpec]:
+        return (spec for layer in self.walk() for spec in layer.tensors())
+
+    def begin(self, step: Step, residual: Residual, x: Tensor, y: Tensor) -> None:
+        """Leaves the feed-forward layer's input in x, and its output, but for routed experts, in y."""
+        self._read(step, residual, x)
+        with step.scope():
+            self.mixer(step, y, x)
+        self.around_mixer.write(step, residual, y)
+        with step.scope():
+            self.around_feed_forward.read(step, x, residual)
+        with step.scope():
+            self.feed_forward(step, y, x)
+
+    def end(self, step: Step, residual: Residual, y: Tensor) -> None:
+        self.around_feed_forward.write(step, residual, y)
+
+    def remember(self, step: Step, residual: Residual, x: Tensor) -> None:
+        """For rows whose output nobody needs."""
+        self._read(step, residual, x)
+        with step.scope():
+            self.mixer.remember(step, x)
+
+    def _read(self, step: Step, residual: Residual, x: Tensor) -> None:
+        if self.ngrams:
+            with step.scope():
+                self.ngrams(step, residual.streams)
+        with step.scope():
+            self.around_mixer.read(step, x, residual)
+
+
+@dataclass(frozen=True)
+class Wiring:
+    blocks: tuple[Block, ...]
+    head: Reader  # makes the input of the output matrix
+    streams: int = 1  # each starts as the token's embedding
+    selection_width: int = 0  # if an indexer's selection serves later blocks too
+    embedding_scale: float = 1.0
+    logit_divisor: float = 1.0
+
+    @property
+    def shares(self) -> int:
+        return max(
+            each.shares for block in self.blocks for each in (block.around_mixer, block.around_feed_forward)
+        )
+
+    @property
+    def experts(self) -> dict[int, Experts]:
+        """By block. All have the same sizes and scoring."""
+        return {layer: block.experts for layer, block in enumerate(self.blocks) if block.experts}
+
+    @property
+    def ngram_table(self) -> NgramTable | None:
+        return next((block.ngrams.table for block in self.blocks if block.ngrams), None)
