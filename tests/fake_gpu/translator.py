@@ -76,8 +76,8 @@ def _instructions(lines):
         index_at[address] = len(program)
         if _WITHOUT_EFFECT.match(text):
             continue
-        if text.startswith("ds_load_2addr_b32"):
-            program += _two_loads(_parse(text))
+        if re.match(r"ds_(load|store)_2addr(_stride64)?_b32", text):
+            program += (_two_loads if "load" in text else _two_stores)(_parse(text))
             continue
         parts = [_parse(part) for part in text.split(" :: ")]
         first = parts[0]
@@ -101,13 +101,24 @@ def _in_sequence(first, second):
 
 
 def _two_loads(both):
-    """Their offsets are in words. The first may overwrite the address, so that is copied."""
+    """The first may overwrite the address, so that is copied."""
     targets, address = both.operands
     program = [Instruction("v_mov_b32", [_SPARE_REGISTER, address], 0)]
     for i, number in enumerate(re.findall(r"\d+", targets)):
-        offset = 4 * both.fields.get(f"offset{i}", 0)
-        program.append(Instruction("ds_load_b32", [f"v{number}", _SPARE_REGISTER], 1, {"offset": offset}))
+        program.append(Instruction("ds_load_b32", [f"v{number}", _SPARE_REGISTER], 1, _offset(both, i)))
     return program
+
+
+def _two_stores(both):
+    address, *values = both.operands
+    return [
+        Instruction("ds_store_b32", [address, value], 1, _offset(both, i)) for i, value in enumerate(values)
+    ]
+
+
+def _offset(both, i):
+    """It counts words, or 64 of them."""
+    return {"offset": (256 if "stride64" in both.opcode else 4) * both.fields.get(f"offset{i}", 0)}
 
 
 def _parse(text):
