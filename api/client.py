@@ -98,7 +98,10 @@ class Client:
         return batch
 
     def results(self, batch_id: str) -> Iterator[Result]:
-        """In input order. While the batch runs, only those that it has so far."""
+        """In input order. While the batch runs, only those that it has so far.
+
+        If any is missing, such as by a delete meanwhile, it raises instead of ending.
+        """
         return self._store.results(batch_id)
 
     def cancel(self, batch_id: str) -> Batch:

@@ -66,10 +66,7 @@ class ResultFile:
 
 
 def _lines(batches: Batches, batch_id: str, kind: ResultKind) -> Iterator[bytes]:
-    wanted = (
-        result for result in batches.results(batch_id) if (result.failure is None) == (kind == "output")
-    )
-    return (result.output_line() for result in wanted)
+    return (result.output_line() for result in batches.results(batch_id, kind))
 
 
 @lru_cache(maxsize=2**15)

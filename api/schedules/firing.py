@@ -1,7 +1,7 @@
 """Carries out one firing. Each step may be repeated, so the next scheduler can start at the top."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,7 +17,8 @@ from haloq.api.sources.feeding import BatchEndedError, Window
 from haloq.api.sources.submission import submit_items
 from haloq.api.store.batches import Batches
 from haloq.api.store.oversize import fail_oversize
-from haloq.api.wire.errors import HaloqError, StoreError
+from haloq.api.store.spool import Spool
+from haloq.api.wire.errors import HaloqError, IncompleteError, StoreError
 from haloq.api.wire.results import Result
 from haloq.api.wire.status import Batch
 
@@ -56,16 +57,25 @@ def _answer(charge: Charge, plan: Plan, pause: Callable[[], None]) -> Outcome:
     if not plan.entries:
         return Outcome("completed", **plan.skipped)  # type: ignore[arg-type]
     batches = Batches(charge.schedules.connection)
-    batch = _run_batch(charge, plan, batches, pause)
-    path = _output_path(plan, charge.firing)
-    write_atomically(path, plan.layout, batches.results(batch.id))
-    if plan.schedule.table:
-        with kept_answers(Path(plan.schedule.table)) as kept:
-            for entry, results in _by_entry(plan, batches.results(batch.id)):
-                for mark, result in results:
-                    if result:
-                        kept.keep(entry.key, mark, entry.content, result)
-    succeeded = _mark_done(charge, plan, batches.results(batch.id))
+    batch_id, path = _create_batch(charge, plan, batches), _output_path(plan, charge.firing)
+    # Beside the output, so that another scheduler finds it.
+    with closing(Spool(batches, batch_id, path.with_name(f".{batch_id}.sqlite"))) as spool:
+        batch = _run_batch(charge, plan, batches, batch_id, spool, pause)
+        try:
+            write_atomically(path, plan.layout, spool.results())
+        except IncompleteError:
+            if batches.status(batch_id).finished_at == batch.finished_at:
+                batches.delete(batch_id)  # they are gone for good, so the next try runs them again
+                spool.remove()
+            raise
+        if plan.schedule.table:
+            with kept_answers(Path(plan.schedule.table)) as kept:
+                for entry, results in _by_entry(plan, spool.results()):
+                    for mark, result in results:
+                        if result:
+                            kept.keep(entry.key, mark, entry.content, result)
+        succeeded = _mark_done(charge, plan, spool.results())
+        spool.remove()
     batches.free_finished(batch.id)  # the next firing reads failed files again
     return Outcome(
         "completed" if batch.status == "completed" else "cancelled",
@@ -78,8 +88,8 @@ def _answer(charge: Charge, plan: Plan, pause: Callable[[], None]) -> Outcome:
     )
 
 
-def _run_batch(charge: Charge, plan: Plan, batches: Batches, pause: Callable[[], None]) -> Batch:
-    batch_id = batches.create(
+def _create_batch(charge: Charge, plan: Plan, batches: Batches) -> str:
+    return batches.create(
         charge.state.batch_key(charge.firing),
         priority=plan.schedule.priority,
         keep_seconds=KEEP_SECONDS,
@@ -88,19 +98,25 @@ def _run_batch(charge: Charge, plan: Plan, batches: Batches, pause: Callable[[],
         origin={"layout": asdict(plan.layout)},
     )
 
+
+def _run_batch(
+    charge: Charge, plan: Plan, batches: Batches, batch_id: str, spool: Spool, pause: Callable[[], None]
+) -> Batch:
     def wait() -> None:
         fail_oversize(batches, batches.status(batch_id))  # or one long row would hold up every later firing
         pause()
+        spool.relieve()
 
     batch = batches.status(batch_id)
     items = None if batch.sealed or batch.finished else plan.items()
     charge.report(None)
     if items is not None:
         with suppress(BatchEndedError):
-            submit_items(batches, batch_id, items, Window(wait, note=charge.report))
+            submit_items(batches, batch_id, items, Window(wait, note=charge.report, take_results=spool.take))
         charge.report(None)
     while not (batch := batches.status(batch_id)).finished:
         wait()
+    spool.relieve()
     return batch
 
 

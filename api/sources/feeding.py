@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from haloq.api.store.batches import Batches, Line
 from haloq.api.store.connection import SUBMISSION_SHARE
@@ -19,6 +20,11 @@ _CHUNK_BYTES = 2**20
 _SLOW_SOURCE_SECONDS = 2.0
 _EMPTY_REDIS_BYTES = 2 * 2**20
 _LINE_OVERHEAD_BYTES = 400  # Redis's own, for the entries of one line
+_CHUNKS_IN_REDIS = 32  # at least, so that a small one has room for a chunk beside its own needs
+# Redis counts its clients' buffers as used, and takes a moment to give back those of a large call.
+_BUFFER_SECONDS = 4.0
+
+_T = TypeVar("_T")
 
 
 class BatchEndedError(HaloqError):
@@ -33,6 +39,7 @@ class Window:
     size_bytes: int = 256 * 2**20
     lines: int = 100_000
     note: Callable[[str], None] = lambda reason: None  # hears why it waits, if that is not the window
+    take_results: Callable[[], int] | None = None  # moves the batch's results out of Redis, and counts them
 
 
 class Feeder:
@@ -51,6 +58,9 @@ class Feeder:
         self._chunk: list[Line] = []
         self._chunk_payloads: dict[str, bytes] = {}
         self._chunk_bytes = 0
+        _, limit_bytes = batches.connection.memory_bytes()
+        self._most_chunk_bytes = min(_CHUNK_BYTES, limit_bytes // _CHUNKS_IN_REDIS or _CHUNK_BYTES)
+        self._stuck_at: float | None = None  # since when Redis has had no room, and no way to get any
         self._unfinished: deque[tuple[int, int]] = deque()  # the end position and the size of each chunk
 
     def add(self, item: Request | Result) -> None:
@@ -71,7 +81,7 @@ class Feeder:
             line = Line(packed.record, payloads, route | ({"payloads": list(payloads)} if payloads else {}))
         self._chunk.append(line)
         self._chunk_bytes += len(line.record) + _LINE_OVERHEAD_BYTES
-        if len(self._chunk) >= _CHUNK_LINES or self._chunk_bytes >= _CHUNK_BYTES:
+        if len(self._chunk) >= _CHUNK_LINES or self._chunk_bytes >= self._most_chunk_bytes:
             self._flush()
         if self._window and time.monotonic() >= self._start_at:  # workers need not wait for a slow source
             self._flush()
@@ -109,11 +119,12 @@ class Feeder:
             self._start(seal=False)
             while not self._has_room(self._window):
                 self._window.pause()
-        if not self._batches.append(self._batch_id, self.position - len(self._chunk), self._chunk):
+        first = self.position - len(self._chunk)
+        if not self._write(lambda: self._batches.append(self._batch_id, first, self._chunk)):
             raise BatchEndedError(f"{self._batch_id} was ended before it had all its lines")
         if self._window:
             self._unfinished.append((self.position, self._chunk_bytes))
-        self._chunk, self._chunk_payloads, self._chunk_bytes = [], {}, 0
+        self._chunk, self._chunk_payloads, self._chunk_bytes, self._stuck_at = [], {}, 0, None
 
     def _has_room(self, window: Window) -> bool:
         batch = self._batches.status(self._batch_id)
@@ -124,18 +135,48 @@ class Feeder:
             self._unfinished.popleft()
         try:
             self._batches.connection.require_room(self._chunk_bytes)
-        except StoreFullError:
-            busy = [other.id for other in self._batches.active() if other.running or other.queues]
-            if busy and self._batch_id not in busy:
-                window.note(f"Redis has no room for more lines until {busy[0]} has gone on, or is deleted")
-            # Finishing a request frees it, unless it is kept for a retry. New lines matter more than that.
-            if self._batches.free_finished(self._batch_id) or busy:
-                return False
-            self._batches.connection.require_room(self._chunk_bytes)  # the last may have just finished
+        except StoreFullError as error:
+            self._seek_room(window, error)
+            return False
         queued_bytes = sum(size for _, size in self._unfinished)
         return queued_bytes < window.size_bytes and batch.unfinished < window.lines
 
+    def _write(self, step: Callable[[], _T]) -> _T:
+        """Results may fill Redis at any moment."""
+        while True:
+            try:
+                return step()
+            except StoreFullError as error:
+                if self._window is None:
+                    raise
+                self._seek_room(self._window, error)
+                self._window.pause()
+
+    def _seek_room(self, window: Window, error: StoreFullError) -> None:
+        """Raises if waiting will bring none."""
+        busy = [other.id for other in self._batches.active() if other.running or other.queues]
+        if busy and self._batch_id not in busy:
+            window.note(f"Redis has no room for more lines until {busy[0]} has gone on, or is deleted")
+        # Finishing a request frees it, unless it is kept for a retry. New lines matter more than that.
+        moved = window.take_results() if window.take_results else 0
+        if moved or self._batches.free_finished(self._batch_id) or busy:
+            self._stuck_at = None
+            return
+        self._stuck_at = self._stuck_at or time.monotonic()
+        if time.monotonic() - self._stuck_at < _BUFFER_SECONDS:
+            return
+        if window.take_results or not self._batches.status(self._batch_id).counts.done:
+            raise StoreFullError(
+                f"Redis at {self._batches.connection.address} has no room for more lines, and no work is "
+                "under way that would free any: `haloq delete` old batches, or raise maxmemory"
+            ) from error
+        raise StoreFullError(
+            f"Redis at {self._batches.connection.address} has no room for both the results of "
+            f"{self._batch_id} and its further lines. Run this again with --output, which moves results to "
+            "disk as they come, or raise maxmemory. The batch then goes on"
+        ) from error
+
     def _start(self, seal: bool) -> None:
-        self._batches.start(self._batch_id, seal=seal)
+        self._write(lambda: self._batches.start(self._batch_id, seal=seal))
         wake_workers(self._batches.connection, self._batch_id)
         self._start_at = time.monotonic() + _SLOW_SOURCE_SECONDS

@@ -5,14 +5,14 @@ import json
 import math
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
 from haloq.api.store import records
 from haloq.api.store.connection import Connection
 from haloq.api.store.routes import meaning_of_queue
-from haloq.api.wire.errors import HaloqError, NotFoundError
+from haloq.api.wire.errors import HaloqError, IncompleteError, NotFoundError
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.status import Batch, Counts, Prefill, Queue, Refusal, ResultKind
 
@@ -20,7 +20,7 @@ KEEP_SECONDS = 30 * 86400
 PRIORITIES = range(-100, 101)
 LONGEST_LABEL = 200
 _LONGEST_SOURCE = 1000
-_PAGE = 256
+_PAGE, _PAGE_BYTES = 256, 2**19
 _BATCH_ID = re.compile(r"batch_[0-9a-f]{24}")
 
 
@@ -156,6 +156,7 @@ class Batches:
             source=details.get("source"),
             prefill=Prefill.of_workers([Prefill(**json.loads(each)) for each in prefills]),
             store_problem=self.connection.describe(refusal.decode()) if refusal else None,
+            moved_to=fields.get("moved_to"),
         )
 
     def newest_first(self, after: str | None = None) -> Iterator[Batch]:
@@ -173,31 +174,53 @@ class Batches:
         with self.connection.commands() as redis:
             return [bool(flag) for flag in redis.smismember("haloq:active", batch_ids)]
 
-    def results(self, batch_id: str) -> Iterator[Result]:
-        """In input order. Lines that a cancel or an expiry left unfinished are failures."""
+    def results(
+        self,
+        batch_id: str,
+        kind: ResultKind | None = None,
+        elsewhere: Callable[[int], bytes | None] = lambda position: None,
+    ) -> Iterator[Result]:
+        """In input order. Lines that a cancel or an expiry left unfinished are failures.
+
+        Raises `IncompleteError` after the last, if any is missing. `elsewhere` has those that left Redis.
+        """
         batch = self.status(batch_id)
         ended = Failure(f"batch_{batch.status}", f"not run, because the batch was {batch.status}")
-        for page in self._pages(batch, with_requests=batch.finished and batch.unfinished > 0):
-            for _, result, request in page:
-                if result:
-                    yield records.unpack_result(result)
+        found, has_unfinished = 0, batch.finished and batch.unfinished > 0
+        for page in self._pages(batch, "unanswered" if has_unfinished else None):
+            for position, stored, request in page:
+                if stored := stored or elsewhere(position):
+                    result = records.unpack_result(stored)
                 elif request:
-                    yield records.unfinished_result(request, ended)
+                    result = records.unfinished_result(request, ended)
+                else:
+                    continue
+                if kind is None or (result.failure is None) == (kind == "output"):
+                    found += 1
+                    yield result
+        lines, answers = batch.total if batch.finished else batch.counts.done, batch.counts.succeeded
+        expected = {None: lines, "output": answers, "errors": lines - answers}[kind]
+        if found < expected:
+            raise IncompleteError(
+                f"{expected - found:,} of {expected:,} results of {batch_id} are missing: "
+                + _why_missing(self.status(batch_id))
+            )
 
-    def peek_results(self, batch_id: str) -> dict[int, Result]:
-        """Some results by position, for one who keeps them elsewhere and then discards them."""
-        with self.connection.commands() as redis:
-            flat = redis.hrandfield(_key(batch_id, "results"), _PAGE, withvalues=True) or []
-        return {int(at): records.unpack_result(got) for at, got in zip(flat[::2], flat[1::2], strict=True)}
+    def peek_results(self, batch_id: str) -> dict[int, bytes]:
+        """Some stored results by position, for one who keeps them elsewhere and then discards them."""
+        reply = self.connection.run("read", batch=_checked(batch_id), count=_PAGE, bytes=_PAGE_BYTES)
+        return {position: record for position, record, _ in (reply[1] if reply else ())}
 
-    def discard(self, batch_id: str, positions: Sequence[int]) -> None:
+    def discard(self, batch_id: str, positions: Sequence[int], moved_to: str | None = None) -> None:
         """Frees finished lines. The batch's counts still include them."""
         if positions:
-            self.connection.run("discard", batch=_checked(batch_id), requests=list(positions))
+            self.connection.run(
+                "discard", batch=_checked(batch_id), requests=list(positions), moved_to=moved_to
+            )
 
     def discard_all(self, batch: Batch, kind: ResultKind) -> None:
         """Frees the answers of a finished batch, or all its other lines."""
-        for page in self._pages(batch, with_requests=False):
+        for page in self._pages(batch):
             answered = {at for at, stored, _ in page if stored and records.unpack_result(stored).body}
             self.discard(batch.id, [at for at, _, _ in page if (at in answered) == (kind == "output")])
         self.connection.run("discard", batch=batch.id, requests=[], kind=kind)
@@ -220,7 +243,7 @@ class Batches:
         if "errors" in batch.discarded:
             raise HaloqError(f"the failed lines of {batch_id} were deleted with its error file")
         requeued = 0
-        for page in self._pages(batch, with_requests=True):
+        for page in self._pages(batch, "all", may_change=True):
             lines, new_records = [], []
             for position, stored, request in page:
                 result = stored and records.unpack_result(stored)
@@ -236,16 +259,22 @@ class Batches:
         return requeued
 
     def _pages(
-        self, batch: Batch, with_requests: bool
+        self, batch: Batch, requests: Literal["all", "unanswered"] | None = None, may_change: bool = False
     ) -> Iterator[list[tuple[int, bytes | None, bytes | None]]]:
-        for first in range(0, batch.total, _PAGE):
-            positions = list(range(first, min(first + _PAGE, batch.total)))
-            with self.connection.commands() as redis:
-                results = redis.hmget(_key(batch.id, "results"), positions)
-                requests = [None] * len(positions)
-                if with_requests:
-                    requests = redis.hmget(_key(batch.id, "requests"), positions)
-            yield list(zip(positions, results, requests, strict=True))
+        """The position, result and request of each line. Raises if the batch goes or changes meanwhile."""
+        first = 0
+        while first < batch.total:
+            count = min(_PAGE, batch.total - first)
+            reply = self.connection.run(
+                "read", batch=batch.id, first=first, count=count, bytes=_PAGE_BYTES, requests=requests
+            )
+            if reply is None:
+                raise NotFoundError(f"{batch.id} was deleted, or expired, while it was being read")
+            finished_at, page = reply
+            if batch.finished and not may_change and float(finished_at or 0) != batch.finished_at:
+                raise IncompleteError(f"{batch.id} was retried while it was being read: read it again")
+            yield page
+            first += len(page)
 
     def _existing(self, ids: list[str]) -> Iterator[Batch]:
         for batch_id in ids:
@@ -258,6 +287,14 @@ class Batches:
 def check_keep_seconds(keep_seconds: float) -> None:
     if not 1 <= keep_seconds <= 3650 * 86400:
         raise HaloqError("a finished batch is kept for between 1 second and 3650 days")
+
+
+def _why_missing(batch: Batch) -> str:
+    if batch.moved_to:
+        return f"they outgrew Redis, and were moved to {batch.moved_to}"
+    if batch.discarded:
+        return f"its {' and '.join(batch.discarded)} file was deleted"
+    return "it was retried, or a file of it was deleted, while it was being read"
 
 
 def _time(fields: dict[str, str], name: str) -> float | None:
@@ -277,10 +314,6 @@ def _checked(batch_id: str) -> str:
     if not _BATCH_ID.fullmatch(batch_id):
         raise NotFoundError(f"there is no batch {batch_id[:64]!r}")
     return batch_id
-
-
-def _key(batch_id: str, part: str) -> str:
-    return f"haloq:batch:{_checked(batch_id)}:{part}"
 
 
 def _key_digest(key: str) -> str:

@@ -4,12 +4,14 @@ import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from haloq.api.store.connection import Connection
 from haloq.api.store.parts import forget_parts, load_parts, save_parts
 from haloq.api.store.records import PackedRequest, pack_result, unpack
 from haloq.api.store.routes import queue_name
+from haloq.api.wire.errors import StoreFullError
 from haloq.api.wire.results import Result
 from haloq.api.wire.status import Prefill, Worker
 
@@ -63,6 +65,7 @@ class Leases:
             "vision": vision,
         }
         self._seconds = seconds
+        self._refusal: str | None = None  # of the last results, by a full Redis
 
     def next_batch(self, context: int) -> WaitingBatch | None:
         """The one whose turn it is."""
@@ -101,8 +104,11 @@ class Leases:
     def keep_parts(self, answers: Sequence[tuple[PackedRequest, str, str]]) -> None:
         save_parts(self._connection, answers)
 
-    def finish(self, answered: Sequence[tuple[LeasedRequest, Result]]) -> list[bool]:
-        """Says for each result whether it was stored."""
+    def finish(self, answered: Sequence[tuple[LeasedRequest, Result]], most_bytes: int = 2**30) -> list[bool]:
+        """Stores the first results, as many as suit one call. Says for each of those whether it counted."""
+        records = [pack_result(result) for _, result in answered]
+        sizes = accumulate(map(len, records))
+        answered = answered[: max(1, sum(size <= most_bytes for size in sizes))]
         lines = [
             {
                 "lease": request.lease,
@@ -112,10 +118,24 @@ class Leases:
             }
             for request, result in answered
         ]
-        stored = self._connection.run("finish", [pack_result(result) for _, result in answered], lines=lines)
+        stored = self._store(records[: len(lines)], lines)
         whole = [request.packed for request, result in answered if result.body and "split" in result.body]
         forget_parts(self._connection, whole)
         return [bool(flag) for flag in stored]
+
+    def _store(self, records: list[bytes], lines: list[dict[str, Any]]) -> Any:
+        """Redis counts the call itself as used, so one that is larger than its room must be let past."""
+        if not self._refusal:
+            try:
+                return self._connection.run("finish", records, lines=lines)
+            except StoreFullError as error:
+                self._refusal = str(error)
+        # Sending it again first would only fill the client's buffer again.
+        used_bytes, limit_bytes = self._connection.memory_bytes()
+        if used_bytes >= limit_bytes > 0:
+            raise StoreFullError(self._refusal)
+        self._refusal = None
+        return self._connection.run("finish", records, lines=lines, past_limit=True)
 
     def release(self, returned: Sequence[tuple[LeasedRequest, int | None]]) -> None:
         """Hands requests back with their strikes, and with the context needed by any that was too long."""

@@ -3,10 +3,12 @@
 import codecs
 import hashlib
 import json
+import secrets
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from haloq.api.wire.results import Failure, Result
@@ -14,12 +16,36 @@ from haloq.api.wire.source import Request
 
 PAYLOAD_CHARACTERS = 8192
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_PER_TOKEN = ("logprobs", "prompt_logprobs", "token_ids", "prompt_token_ids")
+_LIST_MARK = secrets.token_hex(16)  # it never leaves this process, so no user's text can spell it
+_ITEMS_AT_ONCE = 128
 
 _Path = list[str | int]
 
 
 def pack(value: Any) -> bytes:
-    return zlib.compress(json.dumps(value, separators=(",", ":")).encode(), 1)
+    """An iterator within it is stored as a list, whose items are never all in memory."""
+    compressor = zlib.compressobj(1)
+    return b"".join([*filter(None, map(compressor.compress, _json_pieces(value))), compressor.flush()])
+
+
+def _json_pieces(value: Any) -> Iterator[bytes]:
+    lists: list[Iterator[Any]] = []
+
+    def set_aside(items: Iterator[Any]) -> str:
+        lists.append(iter(items))
+        return _LIST_MARK
+
+    text = json.dumps(value, separators=(",", ":"), default=set_aside)
+    *pieces, last = text.split(f'"{_LIST_MARK}"') if lists else [text]
+    for piece, items in zip(pieces, lists, strict=True):
+        yield piece.encode() + b"["
+        comma = b""
+        while some := list(islice(items, _ITEMS_AT_ONCE)):
+            yield comma + json.dumps(some, separators=(",", ":"))[1:-1].encode()
+            comma = b","
+        yield b"]"
+    yield last.encode()
 
 
 def unpack(record: bytes) -> Any:
@@ -117,7 +143,27 @@ def with_token_limit(record: bytes, max_tokens: int) -> bytes:
     return pack(fields)
 
 
+@dataclass(frozen=True)
+class PackedResult(Result):
+    """A result on its way to the store. Only `record` is whole: `body` lacks what grows with each token."""
+
+    record: bytes = field(default=b"", repr=False)
+
+    @classmethod
+    def around(cls, result: Result, record: bytes | None = None) -> "PackedResult":
+        record = record or pack_result(result)
+        return cls(**vars(result) | {"body": _brief(result.body)}, record=record)
+
+
+def _brief(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: None if key in _PER_TOKEN else _brief(item) for key, item in value.items()}
+    return list(map(_brief, value)) if isinstance(value, list) else value
+
+
 def pack_result(result: Result) -> bytes:
+    if isinstance(result, PackedResult):
+        return result.record
     return pack(vars(result) | {"failure": result.failure and asdict(result.failure)})
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from haloq.api.store.batches import Batches
 from haloq.api.store.leases import live_workers
 from haloq.api.store.records import pack, unpack
-from haloq.api.wire.errors import NotFoundError
+from haloq.api.wire.errors import IncompleteError, NotFoundError
 from haloq.api.wire.results import Result
 from haloq.api.wire.source import BadLine, Request
 
@@ -34,7 +34,7 @@ class Sample:
                 current = result.body and (not running or result.body["system_fingerprint"] in running)
                 if current and result.custom_id in digests:
                     self._answers[digests[result.custom_id]] = result
-        except NotFoundError:
+        except (NotFoundError, IncompleteError):
             return
 
     def answer(self, request: Request) -> Result | None:

@@ -19,6 +19,17 @@ class NotFoundError(HaloqError):
     """There is no such batch, file or schedule."""
 
 
+class IncompleteError(HaloqError):
+    """Some results of a batch could not be read, so what was read is not the whole."""
+
+
+class FileChangedError(HaloqError):
+    """A file was written to while it was in use."""
+
+    def __init__(self, path: object) -> None:
+        super().__init__(f"{path} changed while it was being read: run this again once it is as you want it")
+
+
 class StoreError(HaloqError):
     """Redis cannot be reached, or refuses. The same call may work later."""
 

@@ -144,6 +144,7 @@ class Batch:
     source: str | None = None  # the file, folder, upload, schedule or task that it came from
     prefill: Prefill | None = None
     store_problem: str | None = None  # why Redis takes no writes
+    moved_to: str | None = None  # the file that took its results when they outgrew Redis
 
     @property
     def finished(self) -> bool:

@@ -4,11 +4,13 @@ import math
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Self
 
 from haloq.api.store.batches import Batches
 from haloq.api.store.leases import live_workers
-from haloq.api.wire.errors import StoreError
+from haloq.api.store.spool import Spool
+from haloq.api.wire.errors import IncompleteError, StoreError
 from haloq.api.wire.status import Batch
 from haloq.worker.cli.progress import Progress, summary
 from haloq.worker.cli.terminal import say
@@ -17,11 +19,13 @@ _FORGET_SECONDS = 300.0
 
 
 class Watcher:
-    def __init__(self, batches: Batches, batch_id: str, feeds_it: bool = False) -> None:
+    def __init__(
+        self, batches: Batches, batch_id: str, feeds_it: bool = False, spool: Spool | None = None
+    ) -> None:
         self._batches = batches
         self._batch_id = batch_id
         self._progress = Progress()
-        self._feeds_it = feeds_it
+        self._feeds_it, self._spool = feeds_it, spool
         self._began = time.monotonic()
         self._said_at: dict[str, float] = {}  # when each reason last held
 
@@ -32,6 +36,8 @@ class Watcher:
         self._progress.__exit__()
 
     def look(self) -> Batch:
+        if self._spool:
+            self._spool.relieve()
         batch, workers = self._batches.status(self._batch_id), live_workers(self._batches.connection)
         for note in batch.notes(workers, self._feeds_it):
             self.note(note)
@@ -60,10 +66,11 @@ class Watcher:
     def summarise(self, batch: Batch) -> None:
         examples = {}
         if commonest := next(iter(batch.counts.errors), None):
-            for result in self._batches.results(batch.id):
-                if result.failure and result.failure.code == commonest and result.error_message:
-                    examples[commonest] = result.error_message
-                    break
+            with suppress(IncompleteError):  # an example is not needed
+                for result in self._spool.results() if self._spool else self._batches.results(batch.id):
+                    if result.failure and result.failure.code == commonest and result.error_message:
+                        examples[commonest] = result.error_message
+                        break
         say(f"{batch.status}: " + "\n".join(summary(batch.counts, batch.total, examples)))
 
     def _look_later(self) -> Batch | None:

@@ -12,7 +12,7 @@ from haloq.api.wire.errors import StoreError
 from haloq.api.wire.results import Result
 
 _RETRY_SECONDS = 0.5
-_RESULTS_PER_CALL = 32
+_RESULTS_PER_CALL, _BYTES_PER_CALL = 32, 2**18
 
 
 @dataclass(frozen=True)
@@ -117,12 +117,13 @@ class Shift:
             self._leases.release(returned)
             del self.returned[: len(returned)]
         while answered := self.answered[:_RESULTS_PER_CALL]:
-            for (request, result), stored in zip(answered, self._leases.finish(answered), strict=True):
+            counted = self._leases.finish(answered, _BYTES_PER_CALL)
+            for (request, result), stored in zip(answered, counted, strict=False):
                 if stored:
                     self.stays = False
                     self.tally.update(result.tally())
                     self._on_stored(request, result)
-            del self.answered[: len(answered)]
+            del self.answered[: len(counted)]
 
     def _claim(self) -> None:
         if turn := self._turn:

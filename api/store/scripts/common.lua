@@ -3,6 +3,9 @@
 --
 -- A full Redis refuses a script only at its first write, and never refuses a removal. So the scripts
 -- that must work when it is full (renew, cancel, delete) remove something first.
+--
+-- Redis 8 counts Lua's garbage as used memory, and is slow to collect it: a few large calls would fill it.
+if collectgarbage('count') > 1024 then collectgarbage() end
 local args = cjson.decode(ARGV[1])
 local call = redis.call
 local clock = call('TIME')

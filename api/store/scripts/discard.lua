@@ -1,6 +1,11 @@
 -- Frees the results of finished lines, and their requests. `kind` notes that all of that kind are gone.
+-- `moved_to` says where else they are kept. A line that a retry has meanwhile taken back is then left alone.
+local id = args.batch
 for _, request in ipairs(args.requests) do
-  call('HDEL', batch_key(args.batch, 'results'), request)
-  if call('HEXISTS', batch_key(args.batch, 'routes'), request) == 1 then free_request(args.batch, request) end
+  local is_free = call('HDEL', batch_key(id, 'results'), request) == 1 or not args.moved_to
+  if is_free and call('HEXISTS', batch_key(id, 'routes'), request) == 1 then free_request(id, request) end
 end
-if args.kind and field(args.batch, 'status') then call('HSET', batch_key(args.batch), 'discarded:' .. args.kind, 1) end
+if field(id, 'status') then
+  if args.kind then call('HSET', batch_key(id), 'discarded:' .. args.kind, 1) end
+  if args.moved_to then call('HSET', batch_key(id), 'moved_to', args.moved_to) end
+end

@@ -1,5 +1,6 @@
 -- Stores results and moves the counters, for those requests that their lease still holds.
 -- ARGV holds the results. Returns 1 or 0 for each.
+if args.past_limit then call('DEL', 'haloq:probe') end -- see common.lua on a full Redis
 local stored, batches = {}, {}
 for index, line in ipairs(args.lines) do
   local id, request = batch_of(line.lease), line.request

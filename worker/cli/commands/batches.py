@@ -1,11 +1,13 @@
 """The commands for batches on a shared Redis. They work in a client-only install."""
 
+import time
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.errors import HaloqError, IncompleteError
 from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import AsJson
 from haloq.worker.cli.service_options import Keep, Priority, RedisUrl, warn_about
@@ -16,6 +18,7 @@ from haloq.worker.cli.units import parse_duration
 if TYPE_CHECKING:
     from haloq.api.client import Client
     from haloq.api.store.batches import Batches
+    from haloq.api.store.spool import Spool
     from haloq.api.wire.status import Batch
 
 app = typer.Typer()
@@ -67,8 +70,9 @@ def submit(
     sample.load()
     if source.limit:
         sample.save(batch.id, requests)
-    with Watcher(batches, batch.id, feeds_it=True) as watcher:
-        window = Window(watcher.pause, note=watcher.note) if wait else None
+    spool = _spool(batches, batch.id) if output else None
+    with Watcher(batches, batch.id, feeds_it=True, spool=spool) as watcher:
+        window = Window(watcher.pause, note=watcher.note, take_results=spool and spool.take) if wait else None
         feed = partial(feed_batch, batches, batch.id, requests, window, sample.answer)
         if wait:
             print(batch.id, flush=True) if output != STANDARD_OUTPUT else say(batch.id)
@@ -76,8 +80,14 @@ def submit(
         if sample.reused:
             say(f"{sample.reused:,} answers are reused from the --limit sample")
         batch = watcher.until_finished(if_unsealed=feed) if wait else watcher.look()
-    if output:
-        _write_results(batches, batch, output, as_csv)
+    if output and spool:
+        spool.relieve()
+        try:
+            _write_results(batches, batch, output, as_csv)
+        except IncompleteError:
+            if not key and batches.status(batch.id).moved_to:
+                batches.forget_key(batch.id)  # or running it again would only find the same batch
+            raise
     if wait:
         watcher.summarise(batch)
     else:
@@ -134,7 +144,7 @@ def results(
     written, failed = _write_results(batches, batch, output, as_csv)
     if not batch.finished:
         say(f"the batch is still running: these are {written:,} of {batch.total:,} results")
-    raise typer.Exit(1 if failed else 0)
+    raise typer.Exit(1 if failed or (batch.finished and not batch.sealed) else 0)
 
 
 @app.command()
@@ -166,6 +176,7 @@ def retry(
 def delete(batch_id: BatchId, redis: RedisUrl) -> None:
     """Remove a batch and its results from Redis."""
     _client(redis).delete(batch_id)
+    _spool(_batches(redis), batch_id).remove()
 
 
 def _client(redis_url: str) -> "Client":
@@ -181,6 +192,19 @@ def _batches(redis_url: str) -> "Batches":
     return Batches(Connection(redis_url))
 
 
+def _spool(batches: "Batches", batch_id: str) -> "Spool":
+    from haloq.api.store.batches import KEEP_SECONDS
+    from haloq.api.store.spool import Spool
+    from haloq.worker.files.folders import home_folder
+
+    folder = home_folder() / "results"
+    with suppress(OSError):
+        for path in folder.glob("batch_*.sqlite"):
+            if path.stem != batch_id and path.stat().st_mtime < time.time() - KEEP_SECONDS:
+                path.unlink()
+    return Spool(batches, batch_id, folder / f"{batch_id}.sqlite")
+
+
 def _write_results(batches: "Batches", batch: "Batch", output: str, as_csv: bool) -> tuple[int, int]:
     """Returns how many were written, and how many of them are failures."""
     from haloq.api.sources.layout import Layout
@@ -188,7 +212,9 @@ def _write_results(batches: "Batches", batch: "Batch", output: str, as_csv: bool
 
     written = failed = 0
     with result_writer(output, Layout(**batch.origin.get("layout", {})), as_csv) as write:
-        for result in batches.results(batch.id):
+        for result in _spool(batches, batch.id).results():
             write(result)
             written, failed = written + 1, failed + (result.failure is not None)
+    if batch.finished and not (batch.sealed or batch.refusal):
+        say(f"the batch was {batch.status} before it had all its lines: these are the first {written:,}")
     return written, failed

@@ -11,6 +11,7 @@ from haloq.api.store.batches import Batches
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import live_workers
 from haloq.api.store.parts import PARTS_PREFIX
+from haloq.api.store.records import PackedResult, unpack_result
 from haloq.api.wire.errors import HaloqError
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.source import BadLine, Request, Source
@@ -61,7 +62,9 @@ class Attempt:
 
     def complete(self, source: Source) -> None:
         engine, record = self._settings.engine, self._record
-        window = Window(self._wait, self._settings.held_bytes, _MOST_QUEUED_LINES)
+        window = Window(
+            self._wait, self._settings.held_bytes, _MOST_QUEUED_LINES, take_results=self._take_results
+        )
         feeder = Feeder(self._batches, record.batch_id, window, any_worker=True)
         # All that decides an answer, other than the request. Threads, caches and batch sizes change no bit.
         setup = repr((record.fingerprint, file_times(engine), engine.context, self._settings.names))
@@ -108,22 +111,24 @@ class Attempt:
         self._journal.commit()
         with self._batches.connection.commands():
             self._endings.get_message(timeout=POLL_SECONDS)
-        if tally := self._collect(self._record):
-            self._state.tally.update(tally)
-            self._state.computed += tally["succeeded"] + tally["failed"]
-        else:
+        if not self._take_results():
             self._need_worker()
+        self._write_what_is_ready()
+
+    def _take_results(self) -> int:
+        tally = self._collect(self._record)
+        self._state.tally.update(tally)
+        self._state.computed += (count := tally["succeeded"] + tally["failed"])
         if tally[f"error:{_CHANGED.code}"]:
             raise HaloqError(_CHANGED.message)
-        self._write_what_is_ready()
+        return count
 
     def _collect(self, record: AttemptRecord) -> Counter[str]:
         tally: Counter[str] = Counter()
-        while results := self._batches.peek_results(record.batch_id):
-            for position, result in results.items():
-                if result.body and result.body["system_fingerprint"] != record.fingerprint:
-                    results[position] = replace(result, body=None, failure=_CHANGED)
-                tally.update(results[position].tally())
+        while records := self._batches.peek_results(record.batch_id):
+            results = {position: _credited(stored, record) for position, stored in records.items()}
+            for result in results.values():
+                tally.update(result.tally())
             self._journal.store(results)
             self._batches.discard(record.batch_id, list(results))
         return tally
@@ -136,3 +141,10 @@ class Attempt:
         workers = live_workers(self._batches.connection)
         self._state.worker = max(workers, key=lambda worker: worker.started_at, default=None)
         self._show(self._state)
+
+
+def _credited(stored: bytes, attempt: AttemptRecord) -> Result:
+    result = unpack_result(stored)
+    if result.body and result.body["system_fingerprint"] != attempt.fingerprint:
+        return replace(result, body=None, failure=_CHANGED)
+    return PackedResult.around(result, stored)
