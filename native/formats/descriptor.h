@@ -64,7 +64,12 @@ HALOQ_DECODER Word spread_bits(Word bits) {
 // Bytes below 128, each less `zero`, as signed bytes.
 template <class Word>
 HALOQ_DECODER Word centred(Word bytes, u32 zero) {
-  return (bytes + (128 - zero) * kEachByte) ^ 128 * kEachByte;
+  if constexpr (sizeof(Word) == 4) {
+    return (bytes + (128 - zero) * kEachByte) ^ 128 * kEachByte;
+  } else {  // a CPU subtracts bytes, and its compiler then joins this with the offset that a panel adds
+    typedef u8 Bytes __attribute__((vector_size(sizeof(Word))));
+    return Word(Bytes(bytes) - u8(zero));
+  }
 }
 
 // Word `i` of a run whose first 16 codes are the low nibbles of 16 bytes, and whose others the high ones.
@@ -74,11 +79,16 @@ HALOQ_DECODER auto nibbles_at(const Reader& block, int at, int i) {
 }
 
 // Negates the codes whose bit in `signs` is set. None may be zero, which would carry into the next.
-template <class Word>
-HALOQ_DECODER void apply_signs(Word (&codes)[8], Word signs) {
+// A reader may have a quicker `negate`.
+template <class Reader, class Word>
+HALOQ_DECODER void apply_signs(const Reader& block, Word (&codes)[8], Word signs) {
   HALOQ_UNROLLED for (int i = 0; i < 8; ++i) {
-    const Word negative = spread_bits(signs >> 4 * i);
-    codes[i] = (codes[i] ^ negative * 255) + negative;
+    if constexpr (requires { block.negate(codes[i], signs, i); }) {
+      codes[i] = block.negate(codes[i], signs, i);
+    } else {
+      const Word negative = spread_bits(signs >> 4 * i);
+      codes[i] = (codes[i] ^ negative * 255) + negative;
+    }
   }
 }
 

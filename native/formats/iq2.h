@@ -17,7 +17,7 @@ struct IQ2_XXS : Blocks<256, 66, 2, 32, 43> {
     out.scale[0] = out.scale[1] = half_at(block, 0) * 0.125f * block.number(rest >> 27 | 1);
     HALOQ_UNROLLED for (int i = 0; i < 4; ++i)
         block.template point<Grid>(indices >> 8 * i & 255, out.codes + 2 * i);
-    apply_signs(out.codes, signs_of_sevens(rest));
+    apply_signs(block, out.codes, signs_of_sevens(rest));
     return out;
   }
 };
@@ -44,7 +44,7 @@ struct IQ2_XS : Blocks<256, 74, 2, 16, 43> {
       block.template point<Grid>(entry & 511, out.codes + 2 * i);
       sevens |= (entry >> 9 & 127) << 8 * i;
     }
-    apply_signs(out.codes, with_parity(sevens));
+    apply_signs(block, out.codes, with_parity(sevens));
     return out;
   }
 };
@@ -62,7 +62,7 @@ struct IQ2_S : Blocks<256, 82, 2, 16, 43> {
     HALOQ_UNROLLED for (int i = 0; i < 4; ++i) {
       block.template point<Grid>((low >> 8 * i & 255) | (high << (8 - 2 * i) & 0x300), out.codes + 2 * i);
     }
-    apply_signs(out.codes, block.word(34 + 4 * run));
+    apply_signs(block, out.codes, block.word(34 + 4 * run));
     return out;
   }
 };

@@ -18,7 +18,7 @@ struct IQ3_XXS : Blocks<256, 98, 2, 32, 62> {
     HALOQ_UNROLLED for (int i = 0; i < 8; ++i) {
       block.template point<Grid>(block.word(2 + 8 * run + i / 4 * 4) >> i % 4 * 8 & 255, out.codes + i);
     }
-    apply_signs(out.codes, signs_of_sevens(rest));
+    apply_signs(block, out.codes, signs_of_sevens(rest));
     return out;
   }
 };
@@ -36,7 +36,7 @@ struct IQ3_S : Blocks<256, 110, 2, 32, 15> {
       const auto low = block.word(2 + 8 * run + i / 4 * 4) >> i % 4 * 8 & 255;
       block.template point<Grid>(low | (high << (8 - i) & 256), out.codes + i);
     }
-    apply_signs(out.codes, block.word(74 + 4 * run));
+    apply_signs(block, out.codes, block.word(74 + 4 * run));
     return out;
   }
 };

@@ -1,4 +1,4 @@
-// With AVX-512, expands IQ2_XXS, the format of most of a DeepSeek model's bytes, with its grid in registers.
+// Expands IQ2_XXS, the format of most of a DeepSeek model's bytes, to centred codes. For x86 only.
 #pragma once
 
 #include "cpu/kernels/panels.h"
@@ -56,7 +56,7 @@ INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_sc
   }
 }
 
-#else
+#elif defined(HALOQ_AVX512)
 
 // The grid is looked up in registers, 16 bits at a time.
 INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_scale) {
@@ -84,6 +84,24 @@ INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_sc
           _mm512_test_epi8_mask(repeated(signs, run), _mm512_set1_epi32(0x08040201u << 4 * half));
       block.codes[2 * run + half] =
           Words(_mm512_mask_sub_epi8(codes, negative, _mm512_set1_epi8(-128), codes));
+    }
+  }
+}
+
+#else
+
+// Magnitudes are looked up row by row.
+INLINE void expand_iq2_xxs(WeightBlock& block, Words indices, Words signs_and_scale) {
+  const Words signs = formats::signs_of_sevens(signs_and_scale);
+  UNROLL for (int run = 0; run < 4; ++run) {
+    Words halves[2];
+    look_up_pairs(
+        formats::kExpanded<Iq2XxsGrid>.words[0], [&](int lane) { return indices[lane] >> 8 * run & 255; },
+        halves);
+    const Words own_signs = shuffle_bytes(signs, Words(lane_numbers() % 4 * 4 + run) * kEachByte);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const Words codes = negate_bytes(halves[half], own_signs, 0x08040201u << 4 * half);
+      block.codes[2 * run + half] = Words(_mm256_add_epi8(__m256i(codes), _mm256_set1_epi8(64)));
     }
   }
 }

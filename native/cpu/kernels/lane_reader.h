@@ -16,7 +16,7 @@ class LaneReader {
     Words* whole = words_ + (kHeadBytes > 0);
     if constexpr (kHeadBytes > 0) words_[0] = widen(rows.shorts_at(at)) << 8 * kPadding;
     constexpr int kStep = kWholeWords < 8 ? 4 : 8;
-    for (int next = 0; next < kWholeWords; next += kStep) {
+    UNROLL for (int next = 0; next < kWholeWords; next += kStep) {
       const int first = lesser(next, kWholeWords - kStep);
       if constexpr (kStep == 8) rows.transpose(at + kHeadBytes + 4 * first, whole + first);
       if constexpr (kStep == 4) rows.transpose_four(at + kHeadBytes + 4 * first, whole + first);
@@ -43,6 +43,13 @@ class LaneReader {
   static INLINE Words levels(Words nibbles) {
     return look_up_nibbles(Table::kLevels, nibbles);
   }
+
+#if defined(HALOQ_AVX2) || defined(HALOQ_AVX512)
+  static INLINE Words negate(Words codes, Words signs, int nibble) {
+    const Words own_byte = Words(lane_numbers() % 4 * 4 + nibble / 2) * formats::kEachByte;
+    return negate_bytes(codes, shuffle_bytes(signs, own_byte), 0x08040201u << nibble % 2 * 4);
+  }
+#endif
 
  private:
   static constexpr int kHeadBytes = Format::kWordsFrom, kPadding = (4 - kHeadBytes) % 4;

@@ -2,7 +2,7 @@
 #include "cpu/kernels/panels.h"
 
 #include "cpu/kernels/lane_reader.h"
-#ifdef HALOQ_AVX512
+#if defined(HALOQ_AVX2) || defined(HALOQ_AVX512)
 #include "cpu/kernels/iq2_xxs.h"
 #endif
 
@@ -36,7 +36,7 @@ INLINE void unpack(Blocks out, const LaneRows& rows, i64 at) {
                                                       : Described::kLargestCode;
   static_assert(kCoding == Coding::Full || Described::kLargestCode + kOffset < 128);
   const LaneReader<Described> reader(rows, at);
-  ROLLED for (u32 index = 0; index < Described::kValues / kBlock; ++index) {
+  const auto unpack_run = [&](u32 index) __attribute__((always_inline)) {
     const auto run = Described::read(reader, index);
     WeightBlock& block = out.begin(index);
     UNROLL for (int i = 0; i < 8; ++i) block.codes[i] = Words(Bytes(run.codes[i]) + kOffset);
@@ -45,6 +45,13 @@ INLINE void unpack(Blocks out, const LaneRows& rows, i64 at) {
       if (kCoding != Coding::Affine && kCoding != Coding::Split) continue;
       block.minimum[half] = Described::kHasMinimum ? run.minimum[half] : run.scale[half] * float{kOffset};
     }
+  };
+  // Unrolling makes offsets and shifts constants, but takes long to compile, so only the usual types get it.
+  constexpr u32 kRuns = Described::kValues / kBlock;
+  if constexpr (kLanes > 4 && (kType == Type::Q4_K || kType == Type::Q5_K || kType == Type::Q6_K)) {
+    UNROLL for (u32 index = 0; index < kRuns; ++index) unpack_run(index);
+  } else {
+    ROLLED for (u32 index = 0; index < kRuns; ++index) unpack_run(index);
   }
 }
 
@@ -75,7 +82,7 @@ INLINE void unpack<Type::Q2_K>(Blocks out, const LaneRows& rows, i64 at) {
   }
 }
 
-#ifdef HALOQ_AVX512
+#if defined(HALOQ_AVX2) || defined(HALOQ_AVX512)
 template <>
 INLINE void unpack<Type::IQ2_XXS>(Blocks out, const LaneRows& rows, i64 at) {
   const Floats scale = from_halves(rows.shorts_at(at)) * 0.125f;

@@ -133,6 +133,8 @@ INLINE void with_constant(i64 count, const Work& work) {
 //   lanes_above               a bit for each lane that is greater
 //   look_up_nibbles           each byte, which is below 16, in a table of bytes
 //   look_up_words, _pairs     each lane in a table whose entries have one word, or two
+//   shuffle_bytes             x86 only: each byte from its place among its 16
+//   negate_bytes              x86 only: those whose byte of `flags` has the one bit of its byte of `bits`
 //   dot_small, dot_full       sum += 4 weight bytes . 4 input bytes, exactly. `dot_small` takes unsigned
 //                             weights below 128, and `dot_full` any signed ones, plus kFullOffset each
 #if defined(HALOQ_AVX512)

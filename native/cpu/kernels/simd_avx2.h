@@ -61,13 +61,21 @@ INLINE Ints dot_full(Ints sum, Words weights, Ints inputs) {
 INLINE Words look_up_nibbles(const i8* table, Words nibbles) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(nibbles)));
 }
+INLINE Words shuffle_bytes(Words bytes, Words places) {
+  return Words(_mm256_shuffle_epi8(__m256i(bytes), __m256i(places)));
+}
+INLINE Words negate_bytes(Words bytes, Words flags, u32 bits) {
+  // Any set bit carries a byte past 127, and so makes it negative.
+  return Words(_mm256_sign_epi8(__m256i(bytes), __m256i((flags & bits) + 0x7f7f7f7f)));
+}
 INLINE Words look_up_words(const u32* table, Words index) {
   return Words(_mm256_i32gather_epi32(reinterpret_cast<const i32*>(table), __m256i(index), 4));
 }
-INLINE void look_up_pairs(const u32* table, Words index, Words words[2]) {
+template <class IndexOfLane>
+INLINE void look_up_pairs(const u32* table, const IndexOfLane& index, Words words[2]) {
   const auto four = [&](int first) {
     const auto repeated = [&](int lane) {
-      return _mm256_set1_epi64x(load<i64>(table + 2 * index[first + lane]));
+      return _mm256_set1_epi64x(load<i64>(table + 2 * u64{index(first + lane)}));
     };
     return __m256(_mm256_blend_epi32(_mm256_blend_epi32(repeated(0), repeated(1), 0x0c),
                                      _mm256_blend_epi32(repeated(4), repeated(5), 0xc0), 0xf0));
@@ -75,6 +83,9 @@ INLINE void look_up_pairs(const u32* table, Words index, Words words[2]) {
   const __m256 a = four(0), b = four(2);
   words[0] = Words(_mm256_shuffle_ps(a, b, 0x88));
   words[1] = Words(_mm256_shuffle_ps(a, b, 0xdd));
+}
+INLINE void look_up_pairs(const u32* table, Words index, Words words[2]) {
+  look_up_pairs(table, [&](int lane) { return index[lane]; }, words);
 }
 
 INLINE void LaneRows::transpose_four(i64 offset, Words words[4]) const {

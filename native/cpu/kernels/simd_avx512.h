@@ -62,6 +62,13 @@ INLINE Ints dot_full(Ints sum, Words weights, Ints inputs) {
 INLINE Words look_up_nibbles(const i8* table, Words nibbles) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(nibbles)));
 }
+INLINE Words shuffle_bytes(Words bytes, Words places) {
+  return Words(_mm512_shuffle_epi8(__m512i(bytes), __m512i(places)));
+}
+INLINE Words negate_bytes(Words bytes, Words flags, u32 bits) {
+  const __mmask64 negative = _mm512_test_epi8_mask(__m512i(flags), _mm512_set1_epi32(bits));
+  return Words(_mm512_mask_sub_epi8(__m512i(bytes), negative, __m512i{}, __m512i(bytes)));
+}
 INLINE Words look_up_words(const u32* table, Words index) {
   return Words(_mm512_i32gather_epi32(__m512i(index), table, 4));
 }
