@@ -10,6 +10,7 @@ from haloq.worker.files.hub import resolve_model
 from haloq.worker.files.layouts.vision import companion_path, read_vision
 from haloq.worker.files.tensor_types import WEIGHT_TYPES
 from haloq.worker.files.writer import NewTensor, write_gguf
+from haloq.worker.frontend.frontend import Frontend
 from haloq.worker.models.families import read_layout
 from support.checkpoints import real_checkpoint
 from support.logits import model_logits
@@ -104,6 +105,19 @@ def test_the_ds4_dialect_gives_the_logits_of_llama_cpp_on_its_own_dialect():
     assert np.abs(logits - peer_logits(f32_model("deepseek41"), TOKENS)).max() < 5e-4
 
 
+@pytest.mark.parametrize("mix", ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M", "Q5_K_M"])
+def test_stock_mixes_of_a_real_model_give_the_logits_of_llama_cpp(tmp_path, mix):
+    model = peer_quantize(resolve_model(SMOLLM), tmp_path / "model.gguf", mix, "--allow-requantize")
+    widened = peer_quantize(model, tmp_path / "f32.gguf", "F32", "--allow-requantize")
+    tokens = Frontend(model).tokenizer.encode(
+        "The harbour light flashes twice, and the boats come in at dusk."
+    )
+    expected = peer_logits(widened, tokens)
+    widened.unlink()
+    assert np.abs(model_logits(model, tokens) - expected).max() < 5e-4
+    assert relative_error(model_logits(model, tokens, exact=False), expected) < 0.1
+
+
 @pytest.mark.parametrize("weight_type", WEIGHT_TYPES[1:])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_files_of_llama_quantize_give_its_logits(tmp_path, architecture, weight_type):
@@ -112,8 +126,12 @@ def test_files_of_llama_quantize_give_its_logits(tmp_path, architecture, weight_
     if architecture == "deepseek41":
         sizes["head_size"] = 256  # whole blocks in every row
     source = f32_model(architecture, expert_count=4, experts_used=2, **sizes)
+    mix = weight_type
     options = ["--pure", "--imatrix", even_importance(source, tmp_path / "importance.gguf")]
-    model = peer_quantize(source, tmp_path / "model.gguf", weight_type, *options)
+    # These types have no mix of their own name.
+    if weight_type in ("IQ2_S", "MXFP4", "NVFP4"):
+        options, mix = [*options[1:], "--tensor-type", f"ffn_.*_exps={weight_type}"], "Q8_0"
+    model = peer_quantize(source, tmp_path / "model.gguf", mix, *options)
     assert read_layout(open_gguf(model)).experts[0].gate.type == weight_type
     widened = peer_quantize(model, tmp_path / "f32.gguf", "F32", "--allow-requantize")
     expected = peer_logits(widened, TOKENS[:140])

@@ -9,14 +9,19 @@ from support.reference import maths
 
 FLOATS = (Type.F32, Type.F16, Type.BF16)
 QUANTISED = tuple(Type[name] for name in WEIGHT_TYPES if Type[name] not in FLOATS)
+# One for each way in which the CPU's products read codes.
+_CODINGS = (Type.Q8_0, Type.IQ2_XXS, Type.Q2_K, Type.Q4_K, Type.Q6_K)
 # Rounding a block of 32 normal values to 8 bits errs by 0.55% of their size. Six times that is never seen.
 _INT8_NOISE = 6 * 0.0055
 
 
 # With 1,100 rows of 10,240 values, the CPU's workspace holds only some of them at a time.
 @cases(1100, type=[Type.Q8_0], shape=[(10_240, 3)])
-@cases(19, type=(Type.F16, *QUANTISED), shape=[(8448, 33)])
-@cases(277, type=QUANTISED, shape=[(256, 1), (768, 101)])
+@cases(19, type=(Type.F16, *_CODINGS), shape=[(8448, 33)])
+@cases(277, type=_CODINGS, shape=[(256, 1), (768, 101)])
+@cases(19, type=[type for type in QUANTISED if type not in _CODINGS], shape=[(768, 37)])
+@cases(19, type=(Type.Q5_1, Type.IQ4_NL, Type.MXFP4), shape=[(160, 37)])
+@cases(19, type=[Type.NVFP4], shape=[(320, 37)])
 @cases(277, type=[Type.Q8_0], shape=[(32, 17), (544, 64)])
 @cases(277, type=FLOATS, shape=[(1, 1), (37, 101), (531, 24)])
 def matmul(on, random, rows, pick, type, shape):

@@ -31,7 +31,7 @@ def copy(on, random, rows, pick, width):
 
 @cases(41, type=FLOATS, width=(1, 77))
 @cases(41, type=QUANTISED, width=(768,))
-@cases(41, type=[Type.Q8_0], width=(96,))
+@cases(41, type=(Type.Q8_0, Type.Q4_0, Type.IQ4_NL, Type.MXFP4), width=(96,))
 def gather(on, random, rows, pick, type, width):
     table, values = random.weights(on, type, 19, width)
     ids = np.r_[18, random.integers(19, size=rows - 1)][pick]
