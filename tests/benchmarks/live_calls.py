@@ -19,7 +19,7 @@ from support.service import Haloq, wait_until
 
 SEQUENCES, CALLS, CALL_TOKENS = 16, 5, 16
 # The number of lines, and the tokens of each prompt and answer.
-BATCHES = {"long prompts": (2, 2000, 1), "answers in every slot": (2 * SEQUENCES, 8, 48)}
+BATCHES = {"long prompts": (2, 4000, 1), "answers in every slot": (2 * SEQUENCES, 8, 256)}
 
 
 def call(api, number):

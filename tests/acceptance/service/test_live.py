@@ -31,7 +31,7 @@ CHATS = {
 
 
 class Box:
-    def __init__(self, haloq):
+    def start(self, haloq):
         model, vision = tiny_vision("deepseek41")
         options = ["--vision", vision, "--name", "tiny", "--threads", 1, "--max-sequences", 2]
         self.haloq, self.command = haloq, haloq.start("serve", "--model", model, "--port", 0, *options)
@@ -51,7 +51,9 @@ class Box:
 @pytest.fixture(scope="module")
 def box(tmp_path_factory):
     with Haloq(tmp_path_factory.mktemp("box")) as haloq:
-        yield Box(haloq)
+        box = Box()
+        box.start(haloq)
+        yield box
 
 
 def test_the_models_are_listed_and_an_unknown_one_is_refused_with_them(box):
@@ -194,7 +196,8 @@ def test_other_commands_find_the_box_and_it_keeps_its_batches_over_a_restart(box
     box.command.process.send_signal(signal.SIGTERM)
     box.command.finish()
     assert all(map(has_ended, children))
-    assert Box(box.haloq).api.batches.retrieve(batch.id).status == "completed"
+    box.start(box.haloq)
+    assert box.api.batches.retrieve(batch.id).status == "completed"
 
 
 def test_an_inline_file_is_read_and_its_notes_come_back(box):

@@ -14,6 +14,7 @@ from haloq.api.wire.endpoints import RESPONSES_URL
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.results import Result
 from haloq.worker.frontend.deepseek.markup import ASSISTANT, BOS, DSML, END_THINK, USER
+from haloq.worker.frontend.tagged import markup as tagged
 from haloq.worker.frontend.tokenizer import Marker
 from support.chat import SUBMITTED_AT, feed, noise, prepare, respond, scripted, tiny_frontend
 from support.shared import fixture_path
@@ -175,12 +176,14 @@ def test_vllms_fields_shape_the_answer(llama):
         {"prompt": "x", "echo": True, "stop": "\n\n"},
     ],
 )
-def test_the_deltas_add_up_to_the_answer(deepseek, body):
-    streamed = 0
-    for seed in range(25):
+@pytest.mark.parametrize("architecture", ["deepseek41", "qwen3"])
+def test_the_deltas_add_up_to_the_answer(architecture, body):
+    frontend, streamed = tiny_frontend(architecture), 0
+    call = CALL if architecture == "deepseek41" else ["\n", tagged.CALL, '\n{"name": "ping"']
+    for seed in range(16):
         pieces = Random(seed).choices(["a", "b", "e", "é", "🌊", " ", "\n", "<", "```", "{", END_THINK], k=20)
-        script = scripted(deepseek, *pieces, *CALL * (seed % 2))
-        prepared = prepare(deepseek, temperature=0, max_tokens=30 + 2 * seed, **body)
+        script = scripted(frontend, *pieces, *call * (seed % 2))
+        prepared = prepare(frontend, temperature=0, max_tokens=30 + 3 * seed, **body)
         (answer,), transcript = prepared.answers, Transcript()
         while not answer.finished:
             streamed += len(transcript.text(0, "content"))

@@ -48,7 +48,14 @@ def assert_answered(job):
 
 @pytest.mark.parametrize(
     ("architecture", "streamed"),
-    [("llama", False), ("granitemoe", True), ("deepseek41", False), ("deepseek41", True)],
+    [
+        ("llama", False),
+        ("granitemoe", True),
+        ("deepseek41", False),
+        ("deepseek41", True),
+        ("qwen35", False),
+        ("glm5-next", True),
+    ],
 )
 def test_a_live_call_ends_inside_the_sweep_that_it_met_with_the_same_bits(architecture, streamed):
     alarm, model = Alarm(), tiny_model(architecture)
