@@ -8,6 +8,14 @@ LARGEST_DEFAULT_CONTEXT = 262_144
 INTERLUDE_ROWS = 512  # an interlude is a step of live calls between two tiles of a sweep
 LIVE_TOKENS = 10_240  # a question, and the default limit of an answer with reasoning
 
+DEFAULT_ANSWER_TOKENS = 2048
+_TOKEN_LOGPROBS_BYTES = 4 + 20 * 8  # its own, and the most alternatives
+
+
+def logprobs_room_bytes(sequences: int, context: int) -> int:
+    """Enough for an answer of the default length in every sequence. Requests beyond it wait."""
+    return sequences * min(context, DEFAULT_ANSWER_TOKENS) * _TOKEN_LOGPROBS_BYTES
+
 
 @dataclass(frozen=True)
 class EngineSettings:

@@ -54,7 +54,8 @@ def answer_errors(app: FastAPI) -> None:
     async def answer(_: Request, error: Exception) -> Response:
         return as_call_error(error).response()
 
-    for kind in (HaloqError, HTTPException, RequestValidationError, ValidationError, ClientDisconnect):
+    foreseen = (HaloqError, HTTPException, RequestValidationError, ValidationError, ClientDisconnect, OSError)
+    for kind in foreseen:
         app.add_exception_handler(kind, answer)
 
 
@@ -74,6 +75,9 @@ def as_call_error(error: Exception) -> CallError:
             return CallError(404, str(error), "not_found")
         case RequestError():
             return CallError(400, error.message, error.code, error.param)
+        case OSError() | HTTPException(__cause__=OSError()):  # uploads pass through temporary files
+            reason = getattr(error.__cause__, "strerror", None) or getattr(error, "strerror", None)
+            return CallError(507, f"the server cannot use its disk: {reason}", "storage_full")
         case HTTPException():
             return CallError(error.status_code, error.detail)
         case RequestValidationError() | ValidationError():

@@ -18,7 +18,7 @@ from haloq.api.sources.submission import submit_items
 from haloq.api.store.batches import Batches
 from haloq.api.store.oversize import fail_oversize
 from haloq.api.store.spool import Spool
-from haloq.api.wire.errors import HaloqError, IncompleteError, StoreError
+from haloq.api.wire.errors import FileChangedError, HaloqError, IncompleteError, StoreError
 from haloq.api.wire.results import Result
 from haloq.api.wire.status import Batch
 
@@ -38,6 +38,8 @@ def carry_out(charge: Charge, pause: Callable[[], None]) -> Outcome:
                 create_folder(Path(plan.schedule.table).parent)
         except (StoreError, NotInChargeError):
             raise
+        except FileChangedError:
+            return Outcome("completed", being_written=1)
         except HaloqError as error:
             return Outcome("failed", _printable(error))
         stored = plan.stored()

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeVar
 
 from haloq.api.store.batches import Batches, Line
@@ -154,9 +155,10 @@ class Feeder:
 
     def _seek_room(self, window: Window, error: StoreFullError) -> None:
         """Raises if waiting will bring none."""
-        busy = [other.id for other in self._batches.active() if other.running or other.queues]
-        if busy and self._batch_id not in busy:
-            window.note(f"Redis has no room for more lines until {busy[0]} has gone on, or is deleted")
+        batches = chain([self._batches.status(self._batch_id)], self._batches.active())
+        busy = next((batch.id for batch in batches if batch.running or batch.queues), None)
+        if busy and busy != self._batch_id:
+            window.note(f"Redis has no room for more lines until {busy} has gone on, or is deleted")
         # Finishing a request frees it, unless it is kept for a retry. New lines matter more than that.
         moved = window.take_results() if window.take_results else 0
         if moved or self._batches.free_finished(self._batch_id) or busy:

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from haloq.api.documents.content import MAX_FILE_BYTES, Document, Image, PdfPages
 from haloq.api.documents.reader import DocumentReader
+from haloq.api.documents.stamps import FileStamp
 from haloq.api.sources.layout import Layout
 from haloq.api.sources.questions import Asking, Json, Question
 from haloq.api.sources.subjects import QuestionSource, Subject
+from haloq.api.wire.errors import RequestError
 from haloq.api.wire.source import BadLine, Request
 
 # A scan is packed far more tightly than the pictures that are made of its pages.
@@ -60,8 +62,16 @@ class FolderSource(QuestionSource[File]):
     def layout(self) -> Layout:
         return self._layout("file")
 
+    def _read(self, path: Path) -> Document:
+        stamp = FileStamp(path)
+        try:
+            return self._reader.read(path)
+        finally:
+            if stamp.has_changed():
+                raise RequestError("it was written to while it was being read: run it again", "file_changed")
+
     def _requests(self, subject: File) -> list[Request]:
-        document = self._reader.read(subject.path)
+        document = self._read(subject.path)
         label = dict(subject.label)
         if scans := [part.page for part in document.parts if isinstance(part, Image) and part.page]:
             label["scanned_pages"] = scans

@@ -3,16 +3,17 @@
 import hashlib
 import io
 import json
-import shutil
 import sqlite3
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from haloq.api.documents.file_parts import FileParts
+from haloq.api.documents.stamps import FileStamp
 from haloq.api.sources.json_values import JsonValues, is_spread
 from haloq.api.sources.lines import MARK_ERRORS, UNDECODABLE, bounded_lines, without_slack
 from haloq.api.wire.errors import HaloqError, RequestError
@@ -33,29 +34,25 @@ class JsonlSource:
         self._file = file
         self._name = name
         self._endpoints = endpoints
+        self._stamp: FileStamp | None = None  # of a file that others can write to
 
     @classmethod
     def from_path(cls, path: str | Path) -> "JsonlSource":
         """`-` is standard input."""
         try:
             file = sys.stdin.buffer if str(path) == "-" else Path(path).open("rb")  # noqa: SIM115
-            if not file.seekable():
-                pipe, file = file, tempfile.TemporaryFile()  # noqa: SIM115
-                shutil.copyfileobj(pipe, file)
         except OSError as error:
             raise UnreadableSourceError(path, error) from None
-        return cls(file, str(path))
+        if not file.seekable():
+            return cls(_copy_of(iter(partial(file.read, 2**20), b""), str(path)), str(path))
+        source = cls(file, str(path))
+        source._stamp = FileStamp(Path(path), file.fileno())
+        return source
 
     @classmethod
     def from_requests(cls, requests: Iterable[Mapping[str, Any]]) -> "JsonlSource":
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-        source = cls(file, "the list of requests")
-        for number, request in enumerate(requests, start=1):
-            try:
-                file.write(json.dumps(request, default=_as_dict).encode() + b"\n")
-            except (TypeError, ValueError, RecursionError) as error:
-                raise HaloqError(f"request {number} cannot be written as JSON: {error}") from None
-        return source
+        name = "the list of requests"
+        return cls(_copy_of(_as_lines(requests), name), name)
 
     def __del__(self) -> None:
         self._file.close()
@@ -85,10 +82,15 @@ class JsonlSource:
         digest = hashlib.sha256()
         while block := self._file.read(2**20):
             digest.update(block)
+        if self._stamp:
+            self._stamp.require_unchanged()
         return digest.hexdigest()
 
     def _lines(self) -> Iterator[tuple[int, str | RequestError]]:
         """The text of each request, or why there is none, with its first line."""
+        return self._stamp.guard(self._read_lines()) if self._stamp else self._read_lines()
+
+    def _read_lines(self) -> Iterator[tuple[int, str | RequestError]]:
         self._file.seek(0)
         head = self._file.read(8)
         if head.startswith(_ARCHIVES):
@@ -116,6 +118,26 @@ class JsonlSource:
         finally:
             if not self._file.closed:
                 reader.detach()
+
+
+def _copy_of(blocks: Iterable[bytes], name: str) -> IO[bytes]:
+    try:
+        with ExitStack() as stack:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            file.writelines(blocks)
+            file.flush()
+            stack.pop_all()
+    except OSError as error:
+        raise HaloqError(f"cannot keep a copy of {name} in TMPDIR: {error.strerror}") from None
+    return file
+
+
+def _as_lines(requests: Iterable[Mapping[str, Any]]) -> Iterator[bytes]:
+    for number, request in enumerate(requests, start=1):
+        try:
+            yield json.dumps(request, default=_as_dict).encode() + b"\n"
+        except (TypeError, ValueError, RecursionError) as error:
+            raise HaloqError(f"request {number} cannot be written as JSON: {error}") from None
 
 
 def _as_dict(value: object) -> dict[str, Any]:
@@ -182,7 +204,11 @@ def _custom_id(fields: dict[str, Any]) -> str:
 
 def _refuse_repeat(seen: sqlite3.Connection, custom_id: str, line: int) -> None:
     key = custom_id.encode(errors="surrogatepass")
-    if not seen.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, line)).rowcount:
+    try:
+        is_new = seen.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, line)).rowcount
+    except sqlite3.Error as error:
+        raise HaloqError(f"cannot keep the list of ids in TMPDIR: {error}") from None
+    if not is_new:
         (first,) = seen.execute("SELECT line FROM ids WHERE id = ?", (key,)).fetchone()
         raise RequestError(f"custom_id repeats that of line {first}", "duplicate_custom_id", "custom_id")
 

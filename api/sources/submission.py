@@ -8,7 +8,7 @@ from haloq.api.sources.feeding import Feeder, Window
 from haloq.api.sources.recipe import layout_of
 from haloq.api.store.batches import Batches
 from haloq.api.wire.bodies import parse_body
-from haloq.api.wire.errors import HaloqError, RequestError, StoreError, StoreFullError
+from haloq.api.wire.errors import FileChangedError, HaloqError, RequestError, StoreError, StoreFullError
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.source import BadLine, Request, Source
 from haloq.api.wire.status import Batch
@@ -42,6 +42,8 @@ def feed_batch(
             if not isinstance(error, StoreError) or isinstance(error, StoreFullError):
                 if batches.status(batch_id).status == "validating":
                     batches.delete(batch_id)  # refused as a whole, so it must not keep its room
+                elif isinstance(error, FileChangedError):
+                    batches.stop(batch_id, "cancelled")  # the rest of its lines no longer exists
                 raise
             if window is None:
                 raise

@@ -164,11 +164,17 @@ class Batches:
             ids = [batch_id.decode() for batch_id in redis.zrevrange("haloq:batches", 0, -1)]
         if after is not None and after not in ids:
             raise NotFoundError(f"there is no batch {after[:64]!r} to list from")
-        return self._existing(ids if after is None else ids[ids.index(after) + 1 :])
+        return self.existing(ids if after is None else ids[ids.index(after) + 1 :])
+
+    def created_after(self, moment: float) -> dict[str, float]:
+        """Their ids, and when each was created."""
+        with self.connection.commands() as redis:
+            found = redis.zrangebyscore("haloq:batches", f"({moment!r}", "+inf", withscores=True)
+        return {batch_id.decode(): at for batch_id, at in found}
 
     def active(self) -> Iterator[Batch]:
         with self.connection.commands() as redis:
-            return self._existing(sorted(batch_id.decode() for batch_id in redis.smembers("haloq:active")))
+            return self.existing(sorted(batch_id.decode() for batch_id in redis.smembers("haloq:active")))
 
     def are_active(self, batch_ids: Sequence[str]) -> list[bool]:
         with self.connection.commands() as redis:
@@ -276,7 +282,7 @@ class Batches:
             yield page
             first += len(page)
 
-    def _existing(self, ids: list[str]) -> Iterator[Batch]:
+    def existing(self, ids: list[str]) -> Iterator[Batch]:
         for batch_id in ids:
             try:
                 yield self.status(batch_id)

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Sequence
 
 from haloq.api.store.connection import Connection
-from haloq.api.store.records import PackedRequest, unpack
+from haloq.api.store.records import PackedRequest
 
 PARTS_PREFIX = "haloq:parts:"
 KEEP_SECONDS = 7 * 86400
@@ -15,9 +15,7 @@ KEEP_SECONDS = 7 * 86400
 
 def load_parts(connection: Connection, requests: Sequence[PackedRequest]) -> list[dict[str, str]]:
     """For each request, its answers by name."""
-    places = [
-        at for at, request in enumerate(requests) if unpack(request.record)["body"].get("split_document")
-    ]
+    places = [at for at, request in enumerate(requests) if request.splits_document()]
     with connection.commands() as redis, redis.pipeline(transaction=False) as pipeline:
         for at in places:
             pipeline.hgetall(_key(requests[at]))

@@ -6,9 +6,10 @@ import json
 import secrets
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from haloq.api.wire.results import Failure, Result
@@ -77,14 +78,21 @@ class PackedRequest:
         }
         return cls(pack(fields), payloads)
 
-    def long_text_characters(self) -> int:
-        """Of its long strings that must fit one prompt, counted without holding them."""
-        if not self.payloads:
+    def splits_document(self) -> bool:
+        """Only a record that spells the field is parsed."""
+        blocks = chain([b""], _inflated(self.record))
+        is_named = any(b'"split_document":' in before[-32:] + block for before, block in pairwise(blocks))
+        return is_named and bool(unpack(self.record)["body"].get("split_document"))
+
+    def long_text_characters(self, most: int) -> int:
+        """About how much must fit one prompt, counted without holding it. It may stop once past `most`."""
+        if self.splits_document():
             return 0
-        fields = unpack(self.record)
-        if fields["body"].get("split_document"):
-            return 0
-        texts = [digest for path, digest in fields["references"] if "image_url" not in path]
+        # JSON spells a token or a character in several bytes, and parsing multiplies them again.
+        if (spelled := sum(map(len, _inflated(self.record))) // 2) > most:
+            return spelled
+        references = unpack(self.record)["references"] if self.payloads else []
+        texts = [digest for path, digest in references if "image_url" not in path]
         counts = {digest: _characters(self.payloads[digest]) for digest in set(texts)}
         return sum(counts[digest] for digest in texts)
 
@@ -100,12 +108,15 @@ class PackedRequest:
         return request, fields["seed"]
 
 
+def _inflated(record: bytes) -> Iterator[bytes]:
+    inflater = zlib.decompressobj()
+    while block := inflater.decompress(record, 2**18):
+        yield block
+        record = inflater.unconsumed_tail
+
+
 def _characters(payload: bytes) -> int:
-    inflater, decoder = zlib.decompressobj(), codecs.getincrementaldecoder("utf-8")("replace")
-    count = 0
-    while block := inflater.decompress(payload, 2**18):
-        count, payload = count + len(decoder.decode(block)), inflater.unconsumed_tail
-    return count
+    return sum(map(len, codecs.iterdecode(_inflated(payload), "utf-8", "replace")))
 
 
 def _without_payloads(
@@ -173,10 +184,17 @@ def unpack_result(record: bytes) -> Result:
 
 
 def without_body(record: bytes) -> Request:
-    fields = unpack(record)
+    fields = _before_body(record)
     return Request(fields["custom_id"], fields["url"], {}, fields["line"], fields["label"])
 
 
 def unfinished_result(record: bytes, failure: Failure) -> Result:
-    fields = unpack(record)
-    return Result(fields["custom_id"], fields["line"], failure=failure, label=fields["label"])
+    return Result.of(without_body(record), failure=failure)
+
+
+def _before_body(record: bytes) -> Any:
+    """The body may be too large to parse. A label can have a key of its name, but is then left open."""
+    start = next(_inflated(record))
+    with suppress(ValueError):
+        return json.loads(start[: start.index(b',"body":')] + b"}")
+    return unpack(record)

@@ -1,14 +1,12 @@
 """The entry point. It words errors, and imports little, so that `run` can start its worker first."""
 
 import gc
-import io
-import os
 import signal
 import sys
 
 from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.config import read_settings_file
-from haloq.worker.cli.terminal import say
+from haloq.worker.cli.terminal import drop_standard_output, say, secure_streams
 
 EXIT_NOTHING_RAN = 2
 
@@ -16,10 +14,13 @@ EXIT_NOTHING_RAN = 2
 def main() -> None:
     # A shell starts background commands with SIGINT ignored, and `kill -INT` should stop those too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a letter of a file's name
+    secure_streams()
     try:
-        _obey()
+        try:
+            _obey()
+        except SystemExit:
+            sys.stdout.flush()
+            raise
     except HaloqError as error:
         _fail(str(error))
     except ModuleNotFoundError as error:
@@ -27,9 +28,10 @@ def main() -> None:
             raise
         _fail(f"this command needs Linux ({error.name} is missing): here haloq is installed as a client")
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Keep the final flush from complaining.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        drop_standard_output()  # its reader, such as `head`, has had enough
         sys.exit(1)
+    except OSError as error:
+        _fail(_describe(error))
     finally:
         gc.freeze()  # or the interpreter would search every module for cycles as it exits
 
@@ -47,6 +49,17 @@ def _obey() -> None:
     command(prog_name="haloq", default_map=settings_file.defaults(command), obj=worker)
 
 
+def _describe(error: OSError) -> str:
+    """A disk may be full, read-only or gone at any of the places where we write."""
+    if error.filename:
+        return f"cannot use {error.filename}: {error.strerror}"
+    return f"cannot write to standard output, or use a file: {error.strerror or error}"
+
+
 def _fail(message: str) -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        drop_standard_output()
     say(f"haloq: {message}")
     sys.exit(EXIT_NOTHING_RAN)

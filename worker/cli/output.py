@@ -1,6 +1,7 @@
 """The file that gets the results. It appears only when it is whole."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -39,6 +40,12 @@ def check_output(output: str, sources: Sequence[str] = (), as_csv: bool = False)
         raise HaloqError(f"cannot write {output}: the folder {path.parent} is missing or read-only")
 
 
+def outlive_terminal(output: str) -> None:
+    """Hours of work for a file must not end with a window, or with a dropped SSH link."""
+    if sys.platform != "win32" and not is_stream(output):
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
 def _is_model(path: Path) -> bool:
     """By content, which also finds an image encoder and every part of a split model."""
     with suppress(OSError), path.open("rb") as file:
@@ -50,7 +57,7 @@ def _is_model(path: Path) -> bool:
 def result_writer(output: str, layout: Layout, as_csv: bool = False) -> Iterator[Callable[[Result], None]]:
     """Until the block ends without an error, the lines so far are in FILE.partial."""
     models: dict[str, str] = {}  # by fingerprint
-    with _open(output) as file, ExitStack() as stack:
+    with whole_file(output) as file, ExitStack() as stack:
         with _worded(output):
             write = stack.enter_context(format_writer(file, layout, format_of(output, as_csv)))
 
@@ -71,7 +78,8 @@ def result_writer(output: str, layout: Layout, as_csv: bool = False) -> Iterator
 
 
 @contextmanager
-def _open(output: str) -> Iterator[BinaryIO]:
+def whole_file(output: str) -> Iterator[BinaryIO]:
+    """An earlier file of that name stays until the block has ended well."""
     if output == STANDARD_OUTPUT:
         yield sys.stdout.buffer
         return
@@ -84,18 +92,46 @@ def _open(output: str) -> Iterator[BinaryIO]:
     path = Path(output).resolve()
     partial = path.with_name(path.name + ".partial")
     with _worded(output):
-        file = partial.open("wb")
-    try:
-        with _closing(file):
+        file = _claim(partial, output)
+    with _closing(file):
+        try:
             yield file
             with _worded(output):
+                file.flush()
                 os.fsync(file.fileno())
-    except BaseException:
-        if partial.exists() and not partial.stat().st_size:
-            partial.unlink()
-        raise
-    with _worded(output):
-        partial.replace(path)
+                if not _has_name(file, partial):
+                    raise HaloqError(f"cannot write {output}: {partial} was removed. Run this again")
+                if sys.platform == "win32":
+                    file.close()  # an open file cannot be renamed there
+                partial.replace(path)
+        except BaseException:
+            with suppress(OSError, ValueError):
+                if _has_name(file, partial) and not partial.stat().st_size:
+                    partial.unlink()
+            raise
+
+
+def _claim(partial: Path, output: str) -> BinaryIO:
+    """Two commands that wrote one file would each end well, and leave a mix."""
+    file = open(partial, "wb", opener=lambda path, flags: os.open(path, flags & ~os.O_TRUNC, 0o666))  # noqa: SIM115
+    is_taken = False
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            is_taken = isinstance(error, BlockingIOError)  # or else its file system has no locks
+    if is_taken or not _has_name(file, partial):
+        file.close()
+        raise HaloqError(f"another haloq is writing {output}: wait for it, or name another file")
+    if os.fstat(file.fileno()).st_size:
+        file.truncate()
+    return file
+
+
+def _has_name(file: BinaryIO, path: Path) -> bool:
+    return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from haloq.worker.engine.roster import Roster, rows_of
 from haloq.worker.engine.sampler import Sampler
 from haloq.worker.engine.scheduler import Scheduler, Step
 from haloq.worker.engine.sequence import Tokens
+from haloq.worker.files.held import HeldFiles
 from haloq.worker.layers.batch import Segment
 from haloq.worker.layers.image import Image
 from haloq.worker.layers.model import Model
@@ -58,7 +59,10 @@ class Engine:
         counters: Counters,
         on_progress: Callable[[], None] | None,
         interludes: Interludes | None = None,
+        files: HeldFiles | None = None,
     ) -> None:
+        # Looked at after weights are read, and before anything that came of them is kept.
+        self._files = files or HeldFiles(())
         self._interludes = interludes
         self.model, self.info, self.counters = model, info, counters
         self._scheduler, self._seats, self._memory = scheduler, scheduler.seats, memory
@@ -69,6 +73,7 @@ class Engine:
 
     def step(self) -> list[Outcome]:
         """One sweep or one decode step. Returns the jobs that have ended."""
+        self._files.require_unchanged()
         self._memory.admit()
         self._roster.count_levels()
         if self.model.images:
@@ -102,8 +107,10 @@ class Engine:
                 rows = rows_of(tile, runs)
                 self._sampler.prepare(rows)  # the layers are queued, so masks are made while they run
                 self._sampler.launch(logits)
+                self._files.require_unchanged()
                 for row, drawn in zip(rows, self._sampler.collect(), strict=True):
                     self._roster.accept(row, drawn)
+            self._files.require_unchanged()
             done = [run for segment, run in runs.items() if not segment.cancelled]
             for run in done:
                 self._scheduler.advance(run)
@@ -155,6 +162,7 @@ class Engine:
     def checkpoint(self) -> None:
         if self._roster.in_step:
             raise RuntimeError("states are half written inside a step, and cannot be saved")
+        self._files.require_unchanged()
         if self._checkpoints:
             self._checkpoints.save(self._seats.seated, only_due=False)
 
@@ -178,7 +186,9 @@ class Engine:
                     state, ids, start, stop, first_needed=first, first_logit=first, images=images
                 )
                 for _, logits in self.model.forward([segment], True, lambda _: self._pulse()):
-                    yield self.model.backend.download(logits)
+                    block = self.model.backend.download(logits)
+                    self._files.require_unchanged()
+                    yield block
                 if segment.error:
                     raise segment.error
         finally:

@@ -1,16 +1,30 @@
 """What decides an answer's bits besides the request: the model, build, back end and arithmetic."""
 
 import hashlib
+import importlib.util
 from functools import cache
 from pathlib import Path
 
+import haloq.api.wire
 import haloq.worker
 from haloq.native import BUILD
 from haloq.worker.devices.choice import choose_backend
 from haloq.worker.files.gguf import GgufFile, open_gguf
-from haloq.worker.files.layouts.vision import open_vision
+from haloq.worker.files.layouts.vision import companion_path, open_vision
 from haloq.worker.files.parts import model_paths
 from haloq.worker.settings import EngineSettings
+
+_FOLDERS = ("frontend", "engine", "models", "layers", "memory", "files")
+# Those that make tokens, masks, pixels and tables, with their modules.
+_LIBRARIES = {
+    "gguf": "gguf",
+    "jinja2": "jinja2",
+    "llguidance": "llguidance",
+    "numpy": "numpy",
+    "pillow": "PIL",
+    "pillow_heif": "pillow_heif",
+    "tokenizers": "tokenizers",
+}
 
 
 def fingerprint(settings: EngineSettings) -> str:
@@ -26,18 +40,32 @@ def fingerprint_of(model_digest: str, vision: GgufFile | None, backend: str, exa
     return "fp_" + hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
+def weight_files(settings: EngineSettings) -> list[Path]:
+    """Every piece of the model and of its image encoder."""
+    parts = model_paths(Path(settings.model))
+    encoder = Path(settings.vision or companion_path(parts[0]))
+    return [path for path in (*parts, *model_paths(encoder)) if path.exists()]
+
+
 def file_times(settings: EngineSettings) -> list[int]:
     """When each file of weights was written. A fingerprint only samples them, so these stand for the rest."""
-    named = filter(None, (settings.model, settings.vision))
-    parts = [part for path in map(Path, named) for part in model_paths(path)]
-    return [part.stat().st_mtime_ns for part in parts if part.exists()]
+    return [path.stat().st_mtime_ns for path in weight_files(settings)]
 
 
 @cache
 def _source_digest() -> str:
-    """Of the Python code that lies between a request and its answer."""
-    root, hasher = Path(haloq.worker.__file__).parent, hashlib.sha256()
-    for folder in ("frontend", "engine", "models", "layers", "memory", "files"):
-        for path in sorted((root / folder).rglob("*.py")):
-            hasher.update(path.read_bytes())
+    """Of the code and data that lie between a request and its answer, and the libraries' versions."""
+    hasher = hashlib.sha256(repr([_version(name) for name in _LIBRARIES]).encode())
+    worker, wire = (Path(package.__file__ or "").parent for package in (haloq.worker, haloq.api.wire))
+    for folder in (wire, *(worker / name for name in _FOLDERS)):
+        for path in sorted(path for path in folder.rglob("*") if "__pycache__" not in path.parts):
+            if path.is_file():
+                hasher.update(hashlib.sha256(path.read_bytes()).digest())
     return hasher.hexdigest()
+
+
+def _version(library: str) -> str | None:
+    """From the name of its folder, since parsing its metadata would delay every start."""
+    spec = importlib.util.find_spec(_LIBRARIES[library])
+    folders = Path(spec.origin).parents[1].glob(f"{library}-*.dist-info") if spec and spec.origin else ()
+    return max((folder.name for folder in folders), default=None)

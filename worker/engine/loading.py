@@ -14,7 +14,7 @@ from haloq.worker.devices.lock import hold_gpu
 from haloq.worker.engine.checkpoint_files import CheckpointFiles
 from haloq.worker.engine.checkpoints import Checkpoints
 from haloq.worker.engine.engine import Engine, Interludes
-from haloq.worker.engine.fingerprint import file_times, fingerprint_of
+from haloq.worker.engine.fingerprint import file_times, fingerprint_of, weight_files
 from haloq.worker.engine.footprint import Footprint
 from haloq.worker.engine.scheduler import Scheduler
 from haloq.worker.engine.seats import Seats
@@ -22,7 +22,9 @@ from haloq.worker.errors import BackendError
 from haloq.worker.files.copies import match_copies
 from haloq.worker.files.folders import cache_folder
 from haloq.worker.files.gguf import open_gguf
+from haloq.worker.files.held import HeldFiles
 from haloq.worker.files.layouts.vision import open_vision, read_vision, warn_of_other_revision
+from haloq.worker.files.parts import model_paths
 from haloq.worker.layers.batch import tile_rows_for
 from haloq.worker.layers.model import Resources
 from haloq.worker.layers.scratch import Scratch
@@ -48,12 +50,15 @@ def open_engine(
     on_progress: Callable[[], None] | None = None,
     packed_state: bool | None = None,
     counters: Counters | None = None,
+    held: HeldFiles | None = None,
 ) -> Engine:
     """State is packed unless the arithmetic is exact. `packed_state` lets a test set the two apart.
 
     `counters` become the engine's, so that `on_progress` can see how far the loading has come.
+    `held` is for a caller that reads the model's files too.
     """
     packed_state = not settings.exact if packed_state is None else packed_state
+    held = held or hold_model(settings)
     gguf = open_gguf(settings.model)
     layout, vision_file = read_layout(gguf), open_vision(gguf, settings.vision)
     vision = read_vision(vision_file, layout) if vision_file else None
@@ -113,7 +118,13 @@ def open_engine(
     info = EngineInfo(
         fingerprint, choice.name, choice.reason, planned.context, planned.max_sequences, planned.sweep_tokens
     )
-    return Engine(model, scheduler, footprint, checkpoints, info, counters, on_progress, interludes)
+    held.require_in_place()
+    return Engine(model, scheduler, footprint, checkpoints, info, counters, on_progress, interludes, held)
+
+
+def hold_model(settings: EngineSettings) -> HeldFiles:
+    copies = [piece for copy in settings.model_copies for piece in model_paths(copy)]
+    return HeldFiles([*weight_files(settings), *copies])
 
 
 def preview_plan(settings: EngineSettings, memory_bytes: int | None, gpu_bytes: int | None) -> Plan:

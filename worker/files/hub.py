@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from haloq.worker.errors import ModelError
 from haloq.worker.files.folders import cache_folder
 from haloq.worker.files.gguf import GgufFile, open_gguf
+from haloq.worker.files.held import HeldFiles
 from haloq.worker.files.locks import taking_turns
 from haloq.worker.files.parts import (
     is_companion,
@@ -69,9 +70,14 @@ def _resolve_folder(folder: Path, weights: bool) -> Path:
         return folder / file
     sources = [folder / file for file in files if file in _CHECKPOINT_FILES or file.endswith(".safetensors")]
     identity = repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in sources])
-    return _made_once(
-        folder.name, identity, weights, lambda entry: _convert(folder, entry, folder.name, weights)
-    )
+    held = HeldFiles(sources)
+
+    def convert(entry: Path) -> Path:
+        path = _convert(folder, entry, folder.name, weights)
+        held.require_in_place()
+        return path
+
+    return _made_once(folder.name, identity, weights, convert)
 
 
 def _resolve_hub_name(name: str, weights: bool, check: Check) -> Path:

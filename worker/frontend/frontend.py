@@ -33,13 +33,12 @@ from haloq.worker.frontend.template import TemplateFormat
 from haloq.worker.frontend.token_filter import TokenFilter
 from haloq.worker.frontend.tokenizer import Tokenizer
 from haloq.worker.layers.image import Image
-from haloq.worker.settings import LARGEST_DEFAULT_CONTEXT
+from haloq.worker.settings import DEFAULT_ANSWER_TOKENS, LARGEST_DEFAULT_CONTEXT
 
 if TYPE_CHECKING:
     from haloq.worker.frontend.images.prompts import ImagePrompts
 
 DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
-DEFAULT_ANSWER_TOKENS = 2048
 DEFAULT_THINKING_TOKENS = 8192
 # A text past both of these is refused unread.
 _MOST_CHARACTERS = 1_000_000
@@ -48,6 +47,8 @@ _USUAL_CHARACTERS_A_TOKEN = 4
 _SAFE_CHARACTERS = 2**16  # a longer text is counted before its tokens are kept
 _MOST_PROMPT_LOGPROBS = 2**17
 _MOST_ECHOED_TOKENS = 2**20
+_MOST_ANSWER_LOGPROBS = 2**20
+_MOST_ANSWER_TOKENS = 2**21  # of all the answers to one request
 
 
 class ContextError(RequestError):
@@ -144,9 +145,13 @@ class Frontend:
             tokens = tokens[-kept:]
         return np.array(tokens, np.int32), images
 
+    @property
+    def most_characters(self) -> int:
+        return max(_MOST_CHARACTERS, self.context * _MOST_CHARACTERS_A_TOKEN)
+
     def refuse_huge(self, characters: int, field: str) -> None:
         """Before anything copies a text that could never fit."""
-        if characters > max(_MOST_CHARACTERS, self.context * _MOST_CHARACTERS_A_TOKEN):
+        if characters > self.most_characters:
             raise self._too_long(characters, characters // _USUAL_CHARACTERS_A_TOKEN, field)
 
     def image_tokens(self, image: ImageUrl) -> int:
@@ -209,6 +214,7 @@ class Frontend:
             reply, budget, top_logprobs = plain_reply(self.tokenizer, request), None, request.logprobs
         reply = with_options(reply, request)
         max_tokens = self._max_tokens(request, prompt_tokens, reply, budget)
+        _require_bounded(request, max_tokens, top_logprobs)
         if request.min_tokens > max_tokens:
             raise invalid("min_tokens", f"is above the default limit of {max_tokens} tokens; give max_tokens")
         self._require_known(request.stop_token_ids, "stop_token_ids")
@@ -276,6 +282,20 @@ class Frontend:
         if isinstance(request.prompt, str) and len(prompt) != request.truncate_prompt_tokens:
             return request.prompt
         return self.tokenizer.decode(prompt.tolist())
+
+
+def _require_bounded(request: ChatBody | CompletionBody, max_tokens: int, alternatives: int | None) -> None:
+    tokens = request.n * max_tokens
+    if request.n > 1 and tokens > _MOST_ANSWER_TOKENS:
+        raise invalid(
+            "n", f"the answers could have {tokens} tokens, and the limit is {_MOST_ANSWER_TOKENS} in all"
+        )
+    if alternatives is not None and (count := tokens * (alternatives + 1)) > _MOST_ANSWER_LOGPROBS:
+        raise invalid(
+            "top_logprobs" if isinstance(request, ChatBody) and alternatives else "logprobs",
+            f"the answers could have {count} log-probabilities, and the limit is {_MOST_ANSWER_LOGPROBS}; "
+            "ask for fewer alternatives or answers, or lower max_tokens",
+        )
 
 
 def _prompt_top_logprobs(request: ChatBody | CompletionBody, prompt_tokens: int) -> int | None:

@@ -2,10 +2,10 @@
 
 import codecs
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from itertools import chain
+from functools import cached_property, lru_cache
+from itertools import chain, islice
 from typing import Any
 
 from haloq.api.wire.deltas import Delta, Transcript
@@ -18,6 +18,9 @@ from haloq.worker.frontend.parser import Call
 from haloq.worker.frontend.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+Listed = Callable[[Iterator[Any]], Iterable[Any]]
+Scores = tuple[float, Alternatives] | None
+_SPELLINGS = 4096
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,16 @@ class Prepared:
             "system_fingerprint": fingerprint,
         }
 
-    def response(self, outcome: Outcome, model: str, fingerprint: str) -> Json:
+    @cached_property
+    def logprobs_bytes(self) -> int:
+        """The most that its log-probabilities take until it is answered."""
+        job = self.job
+        runs = [(job.max_tokens, answer.sampling.top_logprobs) for answer in self.answers]
+        runs.append((len(job.prompt), job.prompt_top_logprobs))
+        return sum(tokens * (4 + 8 * top) for tokens, top in runs if top is not None)
+
+    def response(self, outcome: Outcome, model: str, fingerprint: str, listed: Listed = list) -> Json:
+        """With `iter` for `listed`, what grows with each token is made only as it is read."""
         if outcome.error:
             raise outcome.error
         choice = self._chat_choice if self.is_chat else self._completion_choice
@@ -67,7 +79,7 @@ class Prepared:
         body: Json = {
             **self.head(model, fingerprint),
             "choices": [
-                {"index": index, **choice(answer, index), "finish_reason": answer.finish_reason}
+                {"index": index, **choice(answer, index, listed), "finish_reason": answer.finish_reason}
                 for index, answer in enumerate(self.answers)
             ],
             "usage": {
@@ -82,11 +94,11 @@ class Prepared:
         }
         if self.only_echo:
             body["choices"] = [choice | {"finish_reason": "length"} for choice in body["choices"]]
-        of_prompt: Json = {"prompt_token_ids": self.job.prompt.tolist()} if self.with_token_ids else {}
-        if self.with_prompt_logprobs:
-            of_prompt["prompt_logprobs"] = self._prompt_logprobs()
         for holder in [body] if self.is_chat else body["choices"]:  # as in vLLM
-            holder |= of_prompt
+            if self.with_token_ids:
+                holder["prompt_token_ids"] = listed(map(int, self.job.prompt))
+            if self.with_prompt_logprobs:
+                holder["prompt_logprobs"] = listed(self._prompt_logprobs())
         if self.with_token_ids:
             for each, answer in zip(body["choices"], self.answers, strict=True):
                 each["token_ids"] = [] if self.only_echo else list(answer.tokens)
@@ -101,7 +113,7 @@ class Prepared:
     def _id(self, prefix: str) -> str:
         return prefix + _digest(self.job.id, self.job.identity)
 
-    def _chat_choice(self, answer: Answer, index: int) -> Json:
+    def _chat_choice(self, answer: Answer, index: int, listed: Listed) -> Json:
         parsed = answer.parser.result()
         message: Json = {"role": "assistant", "content": parsed.content, "refusal": None}
         if answer.reasoning_tokens and self.with_reasoning:
@@ -116,32 +128,41 @@ class Prepared:
                 }
                 for number, call in enumerate(parsed.calls)
             ]
-        return {"message": message, "logprobs": self._chat_logprobs(answer) if answer.logprobs else None}
+        logprobs = self._chat_logprobs(answer, listed) if answer.logprobs else None
+        return {"message": message, "logprobs": logprobs}
 
-    def _chat_logprobs(self, answer: Answer) -> Json:
-        @cache  # a long answer lists the same tokens thousands of times
+    @cached_property
+    def _spelling(self) -> Callable[[int], tuple[str, list[int]]]:
+        """A long answer lists the same tokens thousands of times."""
+        token_bytes = self.tokenizer.token_bytes
+
         def spelling(token: int) -> tuple[str, list[int]]:
-            data = self.tokenizer.token_bytes(token)
+            data = token_bytes(token)
             return data.decode(errors="replace"), list(data)
 
+        return lru_cache(_SPELLINGS)(spelling)
+
+    def _chat_logprobs(self, answer: Answer, listed: Listed) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            text, data = spelling(token)
+            text, data = self._spelling(token)
             return {"token": text, "logprob": logprob, "bytes": data}
 
-        entries = [
-            entry(token, own) | {"top_logprobs": [entry(*other) for other in top]}
-            for token, (own, top) in zip(self._shown_tokens(answer), answer.logprobs, strict=False)
-        ]
-        logprobs: Json = {"content": entries[answer.reasoning_tokens :], "refusal": None}
+        def entries(start: int, stop: int | None) -> Iterator[Json]:
+            scored = zip(self._shown_tokens(answer), answer.logprobs, strict=False)
+            for token, (own, top) in islice(scored, start, stop):
+                yield entry(token, own) | {"top_logprobs": [entry(*other) for other in top]}
+
+        logprobs: Json = {"content": listed(entries(answer.reasoning_tokens, None)), "refusal": None}
         if answer.reasoning_tokens and self.with_reasoning:
-            logprobs["reasoning_content"] = entries[: answer.reasoning_tokens]
+            logprobs["reasoning_content"] = listed(entries(0, answer.reasoning_tokens))
         return logprobs
 
-    def _completion_choice(self, answer: Answer, index: int) -> Json:
+    def _completion_choice(self, answer: Answer, index: int, listed: Listed) -> Json:
         text = self.echo + ("" if self.only_echo else answer.parser.result().content)
-        return {"text": text, "logprobs": self._completion_logprobs(answer) if answer.logprobs else None}
+        logprobs = self._completion_logprobs(answer, listed) if answer.logprobs else None
+        return {"text": text, "logprobs": logprobs}
 
-    def _completion_logprobs(self, answer: Answer) -> Json:
+    def _completion_logprobs(self, answer: Answer, listed: Listed) -> Json:
         def name(token: int) -> str:
             """Tokens are keys here, so parts of characters need names that differ."""
             data = self.tokenizer.token_bytes(token)
@@ -150,29 +171,29 @@ class Prepared:
             except UnicodeDecodeError:
                 return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-        logprobs: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        def best(token: int, scores: Scores) -> Json | None:
+            return scores and {name(other): value for other, value in [*scores[1], (token, scores[0])]}
 
-        def add(token: int, scores: tuple[float, Alternatives] | None, offset: int) -> None:
-            logprobs["tokens"].append(name(token))
-            logprobs["token_logprobs"].append(scores and scores[0])
-            best = scores and {name(other): value for other, value in [*scores[1], (token, scores[0])]}
-            logprobs["top_logprobs"].append(best)
-            logprobs["text_offset"].append(offset)
+        return {
+            "tokens": listed(name(token) for token, _, _ in self._scored(answer)),
+            "token_logprobs": listed(scores and scores[0] for _, scores, _ in self._scored(answer)),
+            "top_logprobs": listed(best(token, scores) for token, scores, _ in self._scored(answer)),
+            "text_offset": listed(offset for _, _, offset in self._scored(answer)),
+        }
 
+    def _scored(self, answer: Answer) -> Iterator[tuple[int, Scores, int]]:
+        """Each token of a completion, with its place in the text."""
         if self.echo and self.job.prompt_top_logprobs is not None:
             prompt = self.job.prompt.tolist()
             scored = chain([None], self.job.prompt_logprobs)  # nothing predicts the first token
-            for token, scores, offset in zip(prompt, scored, self._echo_offsets(prompt), strict=True):
-                add(token, scores, offset)
-        offset = len(self.echo)
+            yield from zip(prompt, scored, self._echo_offsets(prompt), strict=True)
+        decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), len(self.echo)
         for token, scores in zip(self._shown_tokens(answer), answer.logprobs, strict=False):
-            add(token, scores, offset)
+            yield token, scores, offset
             if answer.parser.shows_control or not self.tokenizer.is_control(token):
                 offset += len(decoder.decode(self.tokenizer.token_bytes(token)))
-        return logprobs
 
-    def _prompt_logprobs(self) -> list[Json | None]:
+    def _prompt_logprobs(self) -> Iterator[Json | None]:
         """In vLLM's form. A token that is not among the alternatives has no rank."""
 
         def entry(token: int, logprob: float, rank: int | None) -> Json:
@@ -184,12 +205,12 @@ class Prepared:
                 }
             }
 
-        positions: list[Json | None] = [None]
+        yield None
         for token, (own, top) in zip(self.job.prompt[1:].tolist(), self.job.prompt_logprobs, strict=True):
-            positions.append(position := entry(token, own, None))
+            position = entry(token, own, None)
             for rank, other in enumerate(top, start=1):
                 position |= entry(*other, rank)
-        return positions
+            yield position
 
     def _echo_offsets(self, prompt: Iterable[int]) -> list[int]:
         """Counted from the end, since a first token or a space may have been put before the sender's text."""

@@ -15,16 +15,18 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from haloq.api.store.live import is_live, is_streamed
-from haloq.api.store.records import without_body
+from haloq.api.store.records import PackedResult, without_body
 from haloq.api.wire.deltas import Delta
 from haloq.api.wire.endpoints import endpoint_at
-from haloq.api.wire.errors import HaloqError, RequestError
+from haloq.api.wire.errors import FileChangedError, HaloqError, RequestError
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.source import Request
 from haloq.worker.engine.engine import Engine
+from haloq.worker.engine.fingerprint import file_times
 from haloq.worker.engine.job import Outcome
-from haloq.worker.engine.loading import open_engine
-from haloq.worker.errors import AdmissionError, BackendError
+from haloq.worker.engine.loading import hold_model, open_engine
+from haloq.worker.errors import AdmissionError, BackendError, ModelError
+from haloq.worker.files.held import HeldFiles
 from haloq.worker.frontend.documents.long_documents import LongDocuments
 from haloq.worker.frontend.documents.question import prepare_request
 from haloq.worker.frontend.frontend import ContextError, Frontend
@@ -33,15 +35,22 @@ from haloq.worker.memory.counters import Counters
 from haloq.worker.service import messages
 from haloq.worker.service.logs import describe_without_text, start_logging
 from haloq.worker.service.rates import record_rates
+from haloq.worker.settings import EngineSettings, logprobs_room_bytes
 
 REPORT_SECONDS = 0.25
 IDLE_SECONDS = 0.1
 RATES_SECONDS = 60.0
+_WRITING_SECONDS = 60.0
+_LEAST_ANSWERS = 256  # that may be prepared at once
 _log = logging.getLogger("haloq.engine")
 
 
 class _StopRequestedError(BaseException):
     """Leaves a sweep between two row tiles."""
+
+
+class _BeingWrittenError(ModelError):
+    """The model may be sound once its writer has finished."""
 
 
 class _Child:
@@ -62,11 +71,14 @@ class _Child:
         self._submitted_since_step = 0
         self._reported_at = self._rated_at = 0.0
 
-    def run(self) -> None:
+    def run(self, files: HeldFiles) -> None:
         signal.signal(signal.SIGTERM, lambda *_: self._inbox.put(messages.Stop()))
         threading.Thread(target=self._read_pipe, daemon=True).start()
-        with open_engine(self._load.settings, self._on_progress, counters=self._counters) as engine:
+        with open_engine(
+            self._load.settings, self._on_progress, counters=self._counters, held=files
+        ) as engine:
             frontend = Frontend(self._load.settings.model, engine.info.context, self._load.settings.vision)
+            files.require_in_place()
             self._engine, self._frontend = engine, frontend
             gc.freeze()  # a full collection would otherwise visit every module and the vocabulary
             self._pipe.send(messages.Ready(engine.info))
@@ -77,6 +89,10 @@ class _Child:
                 self._report()
                 engine.checkpoint()
 
+    @property
+    def is_ready(self) -> bool:
+        return self._engine is not None
+
     def _advance(self, engine: Engine, frontend: Frontend) -> None:
         if engine.idle and not self._arrived and not self._documents:
             engine.step()  # it computes nothing, but gives memory back if the machine needs it
@@ -84,7 +100,7 @@ class _Child:
             with suppress(queue.Empty):
                 self._obey(self._inbox.get(block=not self._arrived, timeout=IDLE_SECONDS))
         self._on_progress()
-        while self._arrived:
+        while self._arrived and self._has_room(engine):
             self._submit(engine, frontend, self._arrived.pop(next(iter(self._arrived))))
             self._on_progress()
             if engine.has_live_calls:
@@ -97,6 +113,14 @@ class _Child:
                 self._rated_at = time.monotonic()
         self._submitted_since_step = 0
 
+    def _has_room(self, engine: Engine) -> bool:
+        """For one more request. The others wait packed."""
+        info, running = engine.info, [prepared for _, prepared in self._running.values()]
+        if sum(len(prepared.answers) for prepared in running) >= max(4 * info.max_sequences, _LEAST_ANSWERS):
+            return False
+        held_bytes = sum(prepared.logprobs_bytes for prepared in running)
+        return held_bytes < logprobs_room_bytes(info.max_sequences, info.context)
+
     def _take(self, engine: Engine, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
             self._documents.accept(engine, outcome)
@@ -107,9 +131,8 @@ class _Child:
     def _submit(self, engine: Engine, frontend: Frontend, assignment: messages.Assignment) -> None:
         live, request = is_live(assignment.ticket), without_body(assignment.packed.record)
         try:
-            frontend.refuse_huge(
-                assignment.packed.long_text_characters(), endpoint_at(request.url).prompt_field
-            )
+            characters = assignment.packed.long_text_characters(frontend.most_characters)
+            frontend.refuse_huge(characters, endpoint_at(request.url).prompt_field)
             request, seed = assignment.packed.unpack()
             prepared = prepare_request(frontend, request, seed, assignment.submitted_at)
             if not isinstance(prepared, Prepared):
@@ -137,7 +160,7 @@ class _Child:
             return  # a part of a long document, or cancelled in the step that finished it
         request, prepared = self._running.pop(outcome.job.id)
         try:
-            body = prepared.response(outcome, model=self._load.model_name, fingerprint=fingerprint)
+            body = prepared.response(outcome, self._load.model_name, fingerprint, listed=iter)
         except Exception as error:
             self._answer_with(outcome.job.id, request, error)
         else:
@@ -145,7 +168,7 @@ class _Child:
 
     def _answer_with(self, ticket: str, request: Request, body: dict[str, Any] | Exception) -> None:
         result = _failed(request, body) if isinstance(body, Exception) else Result.of(request, body)
-        self._answers.append(messages.Answer(ticket, result))
+        self._answers.append(messages.Answer(ticket, PackedResult.around(result)))
 
     def _on_progress(self) -> None:
         while not self._inbox.empty():
@@ -221,15 +244,35 @@ def _failed(request: Request, error: Exception) -> Result:
     return Result.of(request, failure=failure)
 
 
+def _serve(pipe: Connection, load: messages.Load) -> None:
+    """If the model's files change, it ends with no blame on any request, and the worker starts another."""
+    files, child = hold_model(load.settings), _Child(pipe, load)
+    try:
+        child.run(files)
+    except Exception as error:
+        changed = files.changed()
+        if changed and child.is_ready:
+            _log.warning("%s was written to: unfinished answers are dropped, and it is loaded again", changed)
+        elif changed or (isinstance(error, ModelError | FileChangedError) and _is_new(load.settings)):
+            raise _BeingWrittenError(error) from None
+        else:
+            raise
+
+
+def _is_new(settings: EngineSettings) -> bool:
+    return any(abs(time.time() - at / 1e9) < _WRITING_SECONDS for at in file_times(settings))
+
+
 def main() -> None:
     start_logging()
     pipe = Connection(int(sys.argv[1]))
     try:
-        _Child(pipe, pipe.recv()).run()
+        _serve(pipe, pipe.recv())
     except _StopRequestedError:
         pass  # while the model was loading
     except HaloqError as error:
-        pipe.send(messages.Failed(str(error), may_pass=isinstance(error, AdmissionError | BackendError)))
+        may_pass = isinstance(error, AdmissionError | BackendError | _BeingWrittenError)
+        pipe.send(messages.Failed(str(error), may_pass))
         sys.exit(1)
     except Exception as error:
         _log.error("the engine failed with %s", describe_without_text(error))

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
+from haloq.worker.errors import ModelError
 from haloq.worker.files.folders import home_folder
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.memory.counters import Counters
@@ -31,8 +32,8 @@ def record_rates(model: Path, counters: Counters) -> None:
     rates = Rates(
         counters.prefill_tokens / counters.prefill_seconds, counters.decode_tokens / counters.decode_seconds
     )
-    path = home_folder() / "rates-v1" / _name(model)
-    with suppress(OSError):  # only an estimate depends on it
+    with suppress(OSError, ModelError):  # only an estimate depends on it
+        path = home_folder() / "rates-v1" / _name(model)
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
         partial.write_text(json.dumps(asdict(rates)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from haloq.api.documents.stamps import FileStamp
 from haloq.api.sources.layout import Kind
 from haloq.api.sources.tables.delimited import DelimitedFile
 from haloq.api.sources.tables.header import SAMPLE_ROWS, find_header, holds_values, named
@@ -29,7 +30,7 @@ class TableOptions:
 class TableFile:
     def __init__(self, path: Path, wanted: Collection[str], options: TableOptions) -> None:
         """`wanted` names columns that the table should have, which helps to find its header."""
-        self._path = path
+        self._path, self._stamp = path, FileStamp(path)
         self.kinds: list[Kind] = []  # of the columns, if the file has types
         self._records: Iterable[Record]
         head = _head(path)
@@ -75,7 +76,7 @@ class TableFile:
 
     def _rows(self) -> Iterator[Record]:
         """Tables that were joined repeat the header."""
-        for record in self._records:
+        for record in self._stamp.guard(self._records):
             repeats_header = record.cells == self._header.cells and len(record.cells) > 1
             if record.line > self._header.line and not repeats_header:
                 yield record

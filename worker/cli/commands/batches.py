@@ -12,7 +12,7 @@ from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import AsJson
 from haloq.worker.cli.service_options import Keep, Priority, RedisUrl, warn_about
 from haloq.worker.cli.source_options import AsCsv, SourceOptions
-from haloq.worker.cli.terminal import say
+from haloq.worker.cli.terminal import drop_standard_output, say
 from haloq.worker.cli.units import parse_duration
 
 if TYPE_CHECKING:
@@ -45,11 +45,12 @@ def submit(
     from haloq.api.sources.feeding import Window
     from haloq.api.sources.submission import create_batch, feed_batch
     from haloq.api.store.samples import Sample
-    from haloq.worker.cli.output import STANDARD_OUTPUT, check_output
+    from haloq.worker.cli.output import STANDARD_OUTPUT, check_output, outlive_terminal
     from haloq.worker.cli.watching import Watcher
 
     if output:
         check_output(output, source.places, as_csv)
+        outlive_terminal(output)
     elif as_csv:
         raise HaloqError("--csv goes with --output. `haloq results --csv` can also write it later")
     requests, batches, wait = source.open(output), _batches(redis), wait or output is not None
@@ -75,7 +76,7 @@ def submit(
         window = Window(watcher.pause, note=watcher.note, take_results=spool and spool.take) if wait else None
         feed = partial(feed_batch, batches, batch.id, requests, window, sample.answer)
         if wait:
-            print(batch.id, flush=True) if output != STANDARD_OUTPUT else say(batch.id)
+            _announce(batch.id) if output != STANDARD_OUTPUT else say(batch.id)
         feed()
         if sample.reused:
             say(f"{sample.reused:,} answers are reused from the --limit sample")
@@ -97,6 +98,15 @@ def submit(
     if not key:
         batches.forget_key(batch.id)
     raise typer.Exit(1 if wait and (batch.status != "completed" or batch.counts.failed) else 0)
+
+
+def _announce(batch_id: str) -> None:
+    """The batch must be fed, whether or not anyone still listens."""
+    try:
+        print(batch_id, flush=True)
+    except OSError as error:
+        drop_standard_output()
+        say(f"the id {batch_id} could not be written to standard output: {error.strerror}")
 
 
 def _passing_key(batches: "Batches", key: str) -> str:

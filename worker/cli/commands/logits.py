@@ -40,6 +40,7 @@ def logits(
     settings = engine.settings()
     import numpy as np
 
+    from haloq.worker.cli.output import whole_file
     from haloq.worker.engine.loading import open_engine
 
     tokens, images = (request, ()) if isinstance(request, list) else _render(request, settings)
@@ -52,7 +53,7 @@ def logits(
             "shape": (len(tokens), opened.model.layout.vocabulary),
         }
         try:
-            with output.open("wb") as file:
+            with whole_file(str(output)) as file:
                 np.lib.format.write_array_header_1_0(file, header)
                 file.write(first.tobytes())
                 file.writelines(block.tobytes() for block in blocks)

@@ -39,7 +39,7 @@ def run(
     """Run a batch on this machine. Run again, it resumes."""
     require_engine()
     from haloq.api.sources.recipe import layout_of
-    from haloq.worker.cli.output import check_output, is_stream, result_writer
+    from haloq.worker.cli.output import check_output, is_stream, outlive_terminal, result_writer
     from haloq.worker.cli.progress import Progress, summary
     from haloq.worker.service.local.folder import folder_of, run_folder
     from haloq.worker.service.local.local_worker import LocalWorker
@@ -47,6 +47,7 @@ def run(
 
     began = time.monotonic()
     check_output(output, source.places, as_csv)
+    outlive_terminal(output)
     requests = source.open(output)
     settings = checkpoints.applied_to(engine.settings())
     name = f"the results of {source.name}" if is_stream(output) else Path(output).resolve()

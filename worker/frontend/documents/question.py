@@ -13,12 +13,12 @@ from haloq.worker.engine.sequence import Tokens, common_length
 from haloq.worker.frontend.documents.scans import without_images
 from haloq.worker.frontend.evidence.picking import PICK_TOKENS, wording
 from haloq.worker.frontend.frontend import (
-    DEFAULT_ANSWER_TOKENS,
     DEFAULT_THINKING_TOKENS,
     ContextError,
     Frontend,
 )
 from haloq.worker.frontend.responses import Prepared
+from haloq.worker.settings import DEFAULT_ANSWER_TOKENS
 
 # A pick keeps these, since they shape the start of the prompt. Its reply is begun, so it does not reason.
 _SHAPING_FIELDS = ("model", "messages", "reasoning_effort", "thinking", "think_level")

@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from haloq.api.sources.feeding import Feeder, Window
@@ -12,7 +13,7 @@ from haloq.api.store.connection import Connection
 from haloq.api.store.leases import live_workers
 from haloq.api.store.parts import PARTS_PREFIX
 from haloq.api.store.records import PackedResult, unpack_result
-from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.errors import HaloqError, StoreError
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.source import BadLine, Request, Source
 from haloq.api.wire.status import Counts, Worker
@@ -21,6 +22,7 @@ from haloq.worker.service.local.journal import AttemptRecord, Journal
 from haloq.worker.service.settings import WorkerSettings
 
 POLL_SECONDS = 0.2  # each look takes a core from the engine for a moment
+_CHECK_SECONDS = 3.0
 _MOST_QUEUED_LINES = 8192
 _CHANGED = Failure(
     "model_changed", "the model, the build or the back end changed during the run: run it again"
@@ -54,6 +56,8 @@ class Attempt:
         self._settings, self._journal, self._need_worker = settings, journal, need_worker
         self._state, self._write, self._show = state, write, show
         self._batches = Batches(Connection(settings.redis_url))
+        self._check_at = time.monotonic() + _CHECK_SECONDS
+        self._file_times = file_times(settings.engine)
         self._record = self._begin()
         # The embedded Redis announces changes to this set, which a batch leaves when it ends.
         with self._batches.connection.commands() as redis:
@@ -67,7 +71,7 @@ class Attempt:
         )
         feeder = Feeder(self._batches, record.batch_id, window, any_worker=True)
         # All that decides an answer, other than the request. Threads, caches and batch sizes change no bit.
-        setup = repr((record.fingerprint, file_times(engine), engine.context, self._settings.names))
+        setup = repr((record.fingerprint, self._file_times, engine.context, self._settings.names))
         lines = 0
         for item in source:
             self._take(item, setup, feeder)
@@ -113,7 +117,18 @@ class Attempt:
             self._endings.get_message(timeout=POLL_SECONDS)
         if not self._take_results():
             self._need_worker()
+            self._require_store()
         self._write_what_is_ready()
+
+    def _require_store(self) -> None:
+        """A worker waits for a Redis that takes no writes, and nobody else would mend this one."""
+        if time.monotonic() < self._check_at:
+            return
+        self._check_at = time.monotonic() + _CHECK_SECONDS
+        with closing(Connection(self._settings.redis_url)) as fresh:  # its socket may be gone
+            problem = Batches(fresh).status(self._record.batch_id).store_problem
+        if problem and "is full" not in problem:
+            raise StoreError(problem)
 
     def _take_results(self) -> int:
         tally = self._collect(self._record)
@@ -126,7 +141,11 @@ class Attempt:
     def _collect(self, record: AttemptRecord) -> Counter[str]:
         tally: Counter[str] = Counter()
         while records := self._batches.peek_results(record.batch_id):
-            results = {position: _credited(stored, record) for position, stored in records.items()}
+            # A fingerprint only samples the weights. A file that was deleted is still open, and whole.
+            times = file_times(self._settings.engine)
+            is_rewritten = len(times) == len(self._file_times) and times != self._file_times
+            expected = None if is_rewritten else record.fingerprint
+            results = {position: _credited(stored, expected) for position, stored in records.items()}
             for result in results.values():
                 tally.update(result.tally())
             self._journal.store(results)
@@ -143,8 +162,8 @@ class Attempt:
         self._show(self._state)
 
 
-def _credited(stored: bytes, attempt: AttemptRecord) -> Result:
+def _credited(stored: bytes, fingerprint: str | None) -> Result:
     result = unpack_result(stored)
-    if result.body and result.body["system_fingerprint"] != attempt.fingerprint:
+    if result.body and result.body["system_fingerprint"] != fingerprint:
         return replace(result, body=None, failure=_CHANGED)
     return PackedResult.around(result, stored)

@@ -33,7 +33,7 @@ class LocalWorker:
             if status == EXIT_REFUSED:
                 assert self._process.stdout
                 message = self._process.stdout.read().decode(errors="replace")
-                has_trace = b"  File " in log_path.read_bytes()
+                has_trace = log_path.is_file() and b"  File " in log_path.read_bytes()
                 raise HaloqError(f"{message}: see {log_path}" if has_trace else message)
             if self._starts >= MOST_STARTS:
                 raise HaloqError(f"the worker ended with {describe_exit(status)}: see {log_path}")

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.errors import HaloqError, StoreError
 from haloq.api.wire.results import Result
 from haloq.api.wire.source import Source
 from haloq.worker.service.local.journal import Journal
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from haloq.worker.service.local.attempt import RunState
 
 LEASE_SECONDS = 5.0  # only a killed worker's successor waits for this
+_MEND_DISK = "See that HALOQ_HOME is there, writable and not full. Then run this again, and it resumes"
 _LEAST_REDIS_BYTES, _MOST_REDIS_BYTES = 16 * 2**20, 256 * 2**20
 
 
@@ -64,8 +65,10 @@ def run_batch(
             state = RunState(size.requests)
             Attempt(settings, journal, need_worker, state, write, show).complete(source)
     except sqlite3.Error as error:
-        raise HaloqError(
-            f"cannot use the journal in {folder}: {error}. If it is damaged, add --fresh"
-        ) from None
-    shutil.rmtree(folder / "redis")
+        is_damaged = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+        remedy = "If it is damaged, add --fresh" if is_damaged else _MEND_DISK
+        raise HaloqError(f"cannot use the journal in {folder}: {error}. {remedy}") from None
+    except StoreError as error:
+        raise HaloqError(f"{error}. {_MEND_DISK}") from None
+    shutil.rmtree(folder / "redis", ignore_errors=True)
     return state
