@@ -11,7 +11,7 @@ from haloq.worker.frontend.tokenizer import Tokenizer
 _MARK = "\ud800"  # stands for the DSML token: decoded text never holds a surrogate
 _CALL_OR_END = re.compile(f'invoke name="([^"]*)"|</{_MARK}(?: |tool_)calls>')
 _PARAMETER_OR_END = re.compile(
-    f'parameter name="([^"]*)".*?(true|false)">(.*?)(</{_MARK}|\\Z)|</{_MARK}', re.DOTALL
+    f'parameter name="([^"]*+)".{{0,32}}?(true|false)">(.*?)(</{_MARK}|\\Z)|</{_MARK}', re.DOTALL
 )
 _JSON_START = re.compile(r"[{\[]|(```(?:json)?\n)")
 
