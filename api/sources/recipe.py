@@ -55,7 +55,8 @@ class Recipe:
     @classmethod
     def of_fields(cls, fields: dict[str, Any]) -> "Recipe":
         questions = [Question(**question) for question in fields["questions"]]
-        return cls(**fields | {"questions": questions, "asking": Asking(**fields["asking"])})
+        parts: dict[str, Any] = {"questions": questions, "asking": Asking(**fields["asking"])}
+        return cls(**fields | parts)
 
     def open(self, excluded: Sequence[Path] = ()) -> Source:
         """`excluded` are files and folders that a folder may hold but that are no input, such as results."""

@@ -89,7 +89,10 @@ class Answer:
 
     def flags(self) -> list[dict[str, Any]]:
         """Of a finished answer."""
-        cut = dict.fromkeys(self._read_odds().cut_fields() if limits_length(self._rules.schema) else ())
+        is_json = self.parser.phase is Phase.CONTENT
+        cut = dict.fromkeys(
+            self._read_odds().cut_fields() if is_json and limits_length(self._rules.schema) else ()
+        )
         flags: list[dict[str, Any]] = [{"code": MAX_LENGTH, "field": field} for field in cut]
         return flags + [{"code": REPETITION, "field": None}] * self._repeats
 

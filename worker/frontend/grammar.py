@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # Enough for indented JSON. Unbounded, a model can write whitespace until its tokens run out.
 _WHITESPACE = r"\x20|\n[\x20\t]{0,32}"
+_SMALL_CHARACTERS = 2**16
 # Where in our grammar a fault lies, and advice on options that a request cannot set.
 _NOISE = re.compile(r"^at [0-9()]+: failed to compile JSON schema: |\. Enable 'coerce.*|; either increase.*")
 
@@ -67,7 +68,8 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._compiled = lru_cache(maxsize=16)(self._compile)
+        self._small = lru_cache(maxsize=16)(self._compile)
+        self._large = lru_cache(maxsize=2)(self._compile)  # such as the passages of a long document
 
     def check(self, grammar: str, field: str) -> None:
         matcher = self._compiled(grammar)
@@ -83,6 +85,9 @@ class Grammars:
         allowed = np.ones(self._tokenizer.size, np.bool_)
         allowed[self._tokenizer.end_tokens] = False
         return np.packbits(allowed, bitorder="little").tobytes()
+
+    def _compiled(self, grammar: str) -> "LLMatcher":
+        return (self._small if len(grammar) <= _SMALL_CHARACTERS else self._large)(grammar)
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

@@ -34,10 +34,11 @@ def workbook_writer(file: IO[bytes], layout: Layout) -> Iterator[Callable[[Row],
         book = Workbook(file, {"constant_memory": True, "tmpdir": folder, "use_zip64": True})
         results = _Table(book, RESULTS, columns)
         results.begin_sheet()
-        long_cells = _Table(book, LONG_CELLS, [columns[0], *map(Column, ["column", "text"], ["text"] * 2)])
+        long_cells = _Table(book, LONG_CELLS, [columns[0], Column("column", "text"), Column("text", "text")])
 
         def write(row: Row) -> None:
-            cells, notes = row.cells(layout), []
+            cells = row.cells(layout)
+            notes: list[str] = []
             for at, column in enumerate(columns):
                 if at == len(columns) - 1:  # first, since the notes themselves may be cut
                     cells[at] = "\n".join([*notes, *row.notes])

@@ -169,7 +169,7 @@ class WorkbookFile:
         return self._shared_text(int(stored)) if type_ == "s" else unescape(stored), "text"
 
     def _look_up(self, index: int) -> str:
-        (text,) = self._database.execute("SELECT text FROM texts WHERE id = ?", (index,)).fetchone() or ()
+        (text,) = self._database.execute("SELECT text FROM texts WHERE id = ?", (index,)).fetchall()[0]
         return str(json.loads(text))
 
     def _fill_down(self, merged: str) -> None:

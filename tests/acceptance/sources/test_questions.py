@@ -5,6 +5,7 @@ import re
 import time
 from contextlib import suppress
 
+import openpyxl
 import pytest
 
 from support.documents import long_text, picture, read_sheet, write_pdf
@@ -166,7 +167,7 @@ def test_an_interrupted_run_keeps_the_parts_that_it_had(haloq, model, tmp_path):
 
     def logged_parts():
         files = haloq.home.glob("runs/*/redis/**/*.aof")
-        return sum(file.read_bytes().count(b'"cut_off"') for file in files)
+        return sum(file.read_bytes().count(b'"finish_reason"') for file in files)
 
     first = haloq.start(*command)
     wait_until(lambda: logged_parts() >= 10, every=0.02)
@@ -180,3 +181,23 @@ def test_an_interrupted_run_keeps_the_parts_that_it_had(haloq, model, tmp_path):
     second.finish()
     (line,) = read_jsonl(tmp_path / "out.jsonl")
     assert kept < most < line["response"]["body"]["split"]["parts"] + 10
+
+
+def test_a_workbook_gets_evidence_and_a_grade_and_a_new_question_runs_alone(haloq, model, tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["id", "text"], [1, "Late. We paid 1,250.00 for it."], [2, "We paid 70."]]:
+        book.active.append(row)
+    source, output = tmp_path / "in.xlsx", tmp_path / "out.xlsx"
+    book.save(source)
+    questions = {"paid": {"prompt": "What was paid? {text}", "schema": {"const": 1250}}}
+    options = ["--questions", asked := tmp_path / "q.json", "--evidence", "--model", model, "--threads", 1]
+    asked.write_text(json.dumps(questions))
+    assert "flagged: 1." in haloq("run", source, *options, "-o", output).stderr
+    header, first, second = openpyxl.load_workbook(output).active.values
+    assert header[3:7] == ("paid", "paid.quote", "paid.page", "paid.confidence")
+    assert (first[1], *first[3:5]) == (1, 1250, "We paid 1,250.00 for it.") and second[-2] == "flagged"
+    asked.write_text(json.dumps(questions | {"late": {"prompt": "Late?", "schema": {"type": "boolean"}}}))
+    assert "4 requests succeeded, 0 failed (2 reused" in haloq("run", source, *options, "-o", output).stderr
+    (expected := tmp_path / "expected.csv").write_text("id,paid\n1,1250\n2,70\n")
+    report = haloq("grade", output, "--expected", expected, status=1).stdout
+    assert '2, paid: expected "70", got "1250" (flagged)' in report and "50.0%  1 of 2" in report

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -169,10 +170,14 @@ def model(request):
         yield engine, Frontend(path, CONTEXT, vision)
 
 
-def sheet(model, place, prompt, schema, known=None, **asking):
+def sheet(model, place, prompt, schema, known=None, max_tokens=400, **asking):
     """The weights are random, so the schemas here allow one value each."""
     questions = [Question("answer", prompt, schema)]
-    source = Recipe([str(place)], questions, Asking(max_tokens=60, evidence=True, **asking)).open()
+    if max_tokens < 400:  # too few for the spaces that such a model may put into an object
+        questions = [
+            Question(name, f"{prompt} {name}", rules) for name, rules in schema["properties"].items()
+        ]
+    source = Recipe([str(place)], questions, Asking(max_tokens=max_tokens, evidence=True, **asking)).open()
     results, layout = inquire(*model, source, known), source.layout()
     rows = [dict(zip(layout.header(), row.cells(layout), strict=True)) for row in rows_of(layout, results)]
     return rows, results
@@ -185,14 +190,14 @@ BILL = object_of(total={"const": 1250}, fee={"const": 77}, buyer={"const": None}
 def test_a_quote_has_its_page_in_a_whole_or_a_split_document(model, tmp_path, filler_pages):
     pages = [long_text(4 if filler_pages > 1 else 1)] * filler_pages
     write_pdf(tmp_path / "bill.pdf", *pages, "Thank you.\nThe total is 1,250.00 euros.", "Or 770.5")
-    known = {}
-    (row,), (result,) = sheet(model, tmp_path, "What is owed?", BILL, known)
-    assert ("split" in result.body) == (filler_pages > 1)
+    ask = partial(sheet, model, tmp_path, "What is owed?", BILL, {}, 20 if filler_pages > 1 else 400)
+    (row,), results = ask()
+    assert ("split" in results[0].body) == (filler_pages > 1)
     assert (row["total.quote"], row["total.page"]) == ("The total is 1,250.00 euros.", str(filler_pages + 1))
     assert 0 <= float(row["total.confidence"]) <= 1 and (row["buyer.quote"], row["buyer.page"]) == ("", "")
     assert row["status"] in ("flagged", "cut off") and "fee: it states a number that" in row["notes"]
-    assert [flag.field for flag in result.flags] == ["fee"]
-    assert sheet(model, tmp_path, "What is owed?", BILL, known)[0] == [row]
+    assert row["notes"].count("it states a number") == 1
+    assert ask()[0] == [row]  # from the answers to the parts, as after a crash
 
 
 def test_quotes_share_the_prefill_and_change_no_answer(model, tmp_path):
@@ -203,7 +208,7 @@ def test_quotes_share_the_prefill_and_change_no_answer(model, tmp_path):
     assert result.body["usage"]["prompt_tokens_details"]["cached_tokens"] >= 3 * len(
         frontend.tokenizer.encode(text)
     )
-    (plain,) = Recipe([str(tmp_path)], [Question("answer", "What?", schema)], Asking(max_tokens=60)).open()
+    (plain,) = Recipe([str(tmp_path)], [Question("answer", "What?", schema)], Asking(max_tokens=400)).open()
     prepared = prepare_request(frontend, plain, 0, 0.0)
     engine.submit(prepared.job)
     while not engine.idle:

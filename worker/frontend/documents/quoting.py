@@ -76,6 +76,7 @@ class Quoting:
         ends = list(accumulate(lengths))
         self._candidates = list(map(self._passages.within, [0, *ends], ends))
         self._has_images = any(piece["type"] != "text" for piece in question.document)
+        self._grammar = -1, ""  # of the latest part, for all its fields
         self._picks: list[list[Pick]] = [[] for _ in self._paths]
 
     def steps(self, part: int) -> list[Step]:
@@ -103,19 +104,22 @@ class Quoting:
         for name, value, passages in zip(field_names(self._paths), values, finalists, strict=True):
             entry = self._entry(value, passages[0] if passages else None)
             evidence[name] = {"quote": "", "page": None} | response["evidence"][name] | entry
+            if self._schema is not None and not _is_whole(response):
+                evidence[name]["confidence"] = None
             if "note" not in entry and not bears_out(Figures.of(entry.get("quote", "")), value.figures()):
                 flags.append({"code": UNSUPPORTED_NUMBER, "field": name if self._paths[0] else None})
         return response | {"evidence": evidence} | ({"flags": flags} if flags else {})
 
     def _prepare(self, part: int, path: FieldPath) -> Prepared:
-        grammar = Picker(self._passages, self._candidates[part]).grammar()
-        return self._question.prepare_pick(self._parts[part], path, grammar)
+        if self._grammar[0] != part:
+            self._grammar = part, Picker(self._passages, self._candidates[part]).grammar()
+        return self._question.prepare_pick(self._parts[part], path, self._grammar[1])
 
     def _values(self, response: Json) -> list[Value]:
         content = response["choices"][0]["message"]["content"] or ""
         if self._schema is None:
             return [Value([content], [], [])]
-        found = list(scalars(content.encode()))
+        found = list(scalars(content.encode())) if _is_whole(response) else []
         return [Value.of([s for s in found if list(s.path[: len(path)]) == path]) for path in self._paths]
 
     def _finalists(self, path: FieldPath, value: Value, picks: list[Pick]) -> list[Passage]:
@@ -125,7 +129,9 @@ class Quoting:
         named, question = _stems(" ".join(path)), _stems(f"{self._question.description(path)} {self._asked}")
 
         def shared(passage: Passage, stems: set[str]) -> int:
-            return len(stems & _stems(self._passages.text_of(passage)))
+            text = self._passages.text_of(passage)
+            lowered = text.lower()  # which rules most passages out quickly
+            return len(stems & _stems(text)) if any(stem in lowered for stem in stems) else 0
 
         def fit(passage: Passage) -> tuple[int, int, bool]:
             return shared(passage, named), shared(passage, question), passage in picked
@@ -167,6 +173,10 @@ class Quoting:
         if self._has_images and not value.says_nothing:
             return {"note": PERHAPS_FROM_IMAGE if any(self._candidates) else FROM_IMAGE}
         return {}
+
+
+def _is_whole(response: Json) -> bool:
+    return bool(response["choices"][0]["finish_reason"] == "stop")
 
 
 def _best(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from haloq.worker.frontend.evidence.numbers import Stated, stated_in_number, stated_in_text
 
-_JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[][{}:,]|[^][{}:,"\s]++', re.S)
+_JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+(")?|[][{}:,]|[^][{}:,"\s]++', re.S)
 _LONGEST_NAME = 60  # a text up to this length is one thing, whose figures stand together
 _LONGEST_COPY = 1000
 _MOST_CLAIMS = 200
@@ -55,6 +55,8 @@ def scalars(answer: bytes) -> Iterator[Scalar]:
     previous = b""
     for match in _JSON_TOKEN.finditer(answer):
         token = match[0]
+        if token.startswith(b'"') and not match[1]:
+            return
         if token in (b"{", b"["):
             path.append("" if token == b"{" else 0)
             opened_at = match.start()
