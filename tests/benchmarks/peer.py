@@ -26,7 +26,7 @@ from benchmarks.versus.programs import output_of
 from haloq.worker.files.folders import cache_folder
 from haloq.worker.tools.synthetic.model import write_synthetic
 from support.memory_cap import memory_cap
-from support.models import granite, smollm, tiny_model
+from support.models import WIRED_ARCHITECTURES, granite, smollm, tiny_model
 
 PEER = "llama.cpp"
 RESULT = (
@@ -50,21 +50,23 @@ ROWS = {
     "smollm-32": Row("smollm", Batch(32, 128, 32), {"prefill": 1, "decode": 1}),
     "v41-prefill": Row("v41", Batch(1, 4096, 2), {"prefill": 3}),
     "v41-decode": Row("v41", Batch(16, 16, 16), {"decode": 2}),
+    **{name: Row(name, Batch(16, 32, 16), {"prefill": 1, "decode": 1}) for name in WIRED_ARCHITECTURES},
     "whole-job": Row("granite", Job(documents=20, lone_requests=40), {"job": 2}),
 }
 
 
 def model_file(name, tiny):
+    architecture = {"granite": "granitemoe", "smollm": "llama", "v41": "deepseek41"}.get(name, name)
     if tiny:
-        architecture = {"granite": "granitemoe", "smollm": "llama", "v41": "deepseek41"}[name]
         return tiny_model(architecture, dialect="llama.cpp")
-    if name != "v41":
+    if name in ("granite", "smollm"):
         return granite() if name == "granite" else smollm()
-    path = cache_folder() / "v41-real-widths.gguf"
+    path = cache_folder() / f"{name}-real-widths.gguf"
     if not path.exists():
-        print(f"Writing {path} (8.4 GiB)", file=sys.stderr)
+        print(f"Writing {path} (up to 8.4 GiB)", file=sys.stderr)
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_synthetic(path, "deepseek41", "real-widths", dialect="llama.cpp")
+        weight_type = None if name == "v41" else "Q4_K"
+        write_synthetic(path, architecture, "real-widths", dialect="llama.cpp", weight_type=weight_type)
     return path
 
 

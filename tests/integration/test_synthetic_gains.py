@@ -5,7 +5,7 @@ from haloq.worker.files.gguf import open_gguf
 from haloq.worker.tools.synthetic.family import short_name
 from support.gguf_edits import edited
 from support.logits import model_logits
-from support.models import tiny_model
+from support.models import WIRED_ARCHITECTURES, tiny_model
 
 TOKENS = np.random.default_rng(0).integers(512, size=140).tolist()
 
@@ -14,7 +14,10 @@ TOKENS = np.random.default_rng(0).integers(512, size=140).tolist()
     "architecture",
     [
         "llama",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("granitemoe", "deepseek41", "deepseek4")),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("granitemoe", "deepseek41", "deepseek4", *WIRED_ARCHITECTURES)
+        ),
     ],
 )
 def test_every_kind_of_tensor_moves_the_logits(tmp_path, architecture):

@@ -25,7 +25,9 @@ from haloq.worker.memory.pages import PageMemory, State
 _STATE_HEADER = struct.Struct("<QQ32s")
 # Saved prefixes are a guess at the future, so they may wear the disk only this fast.
 _PREFIX_BYTES_PER_SECOND = 2 * 2**20
-_PREFIX_BURST_BYTES = 2**30
+# Fixed pages are written anew at each save, and a delta net's take 150 MiB for one sequence.
+_FIXED_BYTES_PER_SECOND = 4 * 2**20
+_BURST_BYTES = 2**30
 # A stopping worker must hand its work back promptly.
 _FINAL_SECONDS = 4.0
 
@@ -35,6 +37,20 @@ class Saved:
     name: str
     length: int
     horizon: int
+
+
+class _Allowance:
+    """Limits how fast something may wear the disk."""
+
+    def __init__(self, bytes_per_second: int) -> None:
+        self._bytes_per_second, self._paid_until = bytes_per_second, 0.0
+
+    @property
+    def spent(self) -> bool:
+        return self._paid_until > time.monotonic() + _BURST_BYTES / self._bytes_per_second
+
+    def spend(self, nbytes: int) -> None:
+        self._paid_until = max(self._paid_until, time.monotonic()) + nbytes / self._bytes_per_second
 
 
 class Checkpoints:
@@ -55,7 +71,11 @@ class Checkpoints:
         self._saved_at: WeakKeyDictionary[Sequence, float] = WeakKeyDictionary()
         self._refused: set[str] = set()  # bad files, in case they cannot be removed
         self._written_bytes = 0
-        self._prefixes_paid_until = 0.0
+        self._saved_lengths: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
+        self._for_prefixes, self._for_fixed_pages = (
+            _Allowance(_PREFIX_BYTES_PER_SECOND),
+            _Allowance(_FIXED_BYTES_PER_SECOND),
+        )
 
     def resume_answers(self, job: Job) -> None:
         if job.identity and (content := self._files.read(self._name(job, ".answers"))):
@@ -92,10 +112,16 @@ class Checkpoints:
         for job in {each.job for each in due if each.choice.tokens or each.job.prompt_logprobs}:
             records = json.dumps([*(choice.record() for choice in job.choices), job.prompt_logprobs.record()])
             self._files.write(self._name(job, ".answers"), [records.encode()])
-        for sequence in sorted(due, key=lambda each: -each.position):
+        for sequence in sorted(due, key=lambda each: self._saved_lengths.get(each, 0) - each.position):
             if time.monotonic() > deadline:
                 break
-            if sequence.state and sequence.position > sequence.base:
+            if (
+                sequence.state
+                and sequence.position > sequence.base
+                and not (only_due and self._for_fixed_pages.spent)
+            ):
+                self._for_fixed_pages.spend(self._shape.fixed_pages * self._shape.page_bytes)
+                self._saved_lengths[sequence] = sequence.position
                 tokens = sequence.tokens[: sequence.position]
                 self._write_state(
                     self._state_name(sequence), tokens, sequence.state, sequence.horizon, deadline
@@ -109,14 +135,12 @@ class Checkpoints:
                 self._files.remove(self._name(job, suffix))
 
     def keep_prefix(self, tokens: Tokens, state: State) -> None:
-        name, now = f"{len(tokens)}-{self._digest(tokens).hex()}.prefix", time.monotonic()
-        if self._prefixes_paid_until > now + _PREFIX_BURST_BYTES / _PREFIX_BYTES_PER_SECOND:
+        if self._for_prefixes.spent:
             return
-        before = self._written_bytes
+        name, before = f"{len(tokens)}-{self._digest(tokens).hex()}.prefix", self._written_bytes
         if self._write_state(name, tokens, state, len(tokens)):
             self._prefixes.add(name)
-        seconds = (self._written_bytes - before) / _PREFIX_BYTES_PER_SECOND
-        self._prefixes_paid_until = max(self._prefixes_paid_until, now) + seconds
+        self._for_prefixes.spend(self._written_bytes - before)
 
     def _own_state(self, sequence: Sequence) -> Iterator[Saved]:
         name = self._state_name(sequence)

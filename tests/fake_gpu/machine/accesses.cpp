@@ -62,7 +62,8 @@ Lanes<u64> locate(const Wave& wave, const Instruction& instruction, u64 bytes, b
   if constexpr (space == Space::Shared) {
     for_active_lanes(wave, [&](u32 lane) {
       const u32 place = wave.vector[lanes.index][lane] + instruction.offset;
-      if (place + bytes > wave.shared->size() || place % bytes) fault("a bad address in shared memory");
+      if (place + bytes > wave.shared->size() || place % std::bit_ceil(bytes))
+        fault("a bad address in shared memory");
       addresses[lane] = reinterpret_cast<u64>(wave.shared->data() + place);
     });
     return addresses;

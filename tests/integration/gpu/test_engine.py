@@ -12,6 +12,7 @@ from haloq.worker.models.families import read_layout
 from support.engines import all_logits, engine_for, finish, plain_trace, random_tokens, trace, traced_job
 from support.golden import SEQUENCES, check_golden, golden_model, relative_error
 from support.models import ARCHITECTURES, tiny_model
+from support.variants import WIRED_VARIANTS, variant
 from support.vision import FAMILIES, check_encoder
 
 _GOLDEN = ("deepseek41", "deepseek4")
@@ -64,6 +65,21 @@ def test_a_model_agrees_with_the_cpu_and_gives_the_same_bits_in_any_batch(gpu, a
         assert relative_error(all_logits(hip, tokens), all_logits(cpu, tokens)) < 1e-4
     jobs = [traced_job(seed, random_tokens(seed, count), 3) for seed, count in enumerate((37, 1, 14))]
     with engine_for(model, backend="hip", sweep_tokens=23) as engine:
+        finish(engine, *jobs)
+        assert [trace(job) for job in jobs] == [plain_trace(engine, job) for job in jobs]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if "odd sizes" in name else pytest.mark.slow) for name in WIRED_VARIANTS],
+)
+def test_qwen_and_glm_do_so_too(gpu, name):
+    sparse = {"index_ratio": 3, "index_top_k": 6} if name.startswith(("qwen4", "glm")) else {}
+    model, tokens = variant(name, **sparse), random_tokens(0, 14)
+    with engine_for(model, exact=True) as cpu, engine_for(model, exact=True, backend="hip") as hip:
+        assert relative_error(all_logits(hip, tokens), all_logits(cpu, tokens)) < 1e-4
+    jobs = [traced_job(seed, random_tokens(seed, count), 3) for seed, count in enumerate((14, 1))]
+    with engine_for(model, backend="hip", sweep_tokens=11) as engine:
         finish(engine, *jobs)
         assert [trace(job) for job in jobs] == [plain_trace(engine, job) for job in jobs]
 

@@ -5,7 +5,7 @@ import pytest
 from haloq.worker.layers.batch import Segment
 from haloq.worker.memory.pages import State
 from support.engines import engine_for, random_tokens
-from support.variants import VARIANTS, variant
+from support.variants import VARIANTS, WIRED_VARIANTS, variant
 
 _SLIM = {
     "width": 32,
@@ -26,6 +26,9 @@ _LOPSIDED = [
     ("llama", _SLIM | {"feed_forward_width": 2048}),
     ("granite", _SLIM | {"heads": 16, "key_value_heads": 16, "layers": 1}),
     ("granite", _SLIM | {"expert_count": 300, "experts_used": 24, "layers": 2}),
+    ("qwen35", _SLIM | {"layers": 2, "delta_heads": 16}),
+    ("qwen4exp", _SLIM | {"layers": 3, "streams": 24, "expert_count": 3}),
+    ("glm5-next", _SLIM | {"layers": 2, "index_top_k": 1500, "expert_count": 3}),
     ("v4.1", _SLIM_DEEPSEEK | {"head_size": 512, "window": 128}),
     ("v4.1", _SLIM_DEEPSEEK | {"index_heads": 48, "head_size": 64}),
     ("v4.1", _SLIM_DEEPSEEK | {"index_top_k": 1500, "candidate_blocks": 1500, "candidate_block_size": 1}),
@@ -62,7 +65,12 @@ def run_pass(engine, lengths, every_logit, cancel_at=None):
 
 @pytest.mark.parametrize("packed_state", [True, False], ids=["packed", "unpacked"])
 @pytest.mark.parametrize(
-    ("name", "changes"), [*((name, {}) for name in VARIANTS if "dialect" not in name), *_LOPSIDED]
+    ("name", "changes"),
+    [
+        *((name, {}) for name in VARIANTS if "dialect" not in name),
+        *_LOPSIDED,
+        *((name, {}) for name in WIRED_VARIANTS if "odd" in name),
+    ],
 )
 def test_the_planned_scratch_holds_the_extreme_passes(name, changes, packed_state):
     model, settings = variant(name, **changes), {"packed_state": packed_state, "context": 1600}

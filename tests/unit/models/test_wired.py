@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from haloq.worker.engine import checkpoints
 from haloq.worker.errors import ModelError
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.files.values import read_floats
@@ -86,6 +87,24 @@ def test_a_job_survives_the_loss_of_its_engine_after_every_step(name, tmp_path):
     assert prefill_tokens == len(TOKENS)
     with engine_for(variant(name)) as engine:
         assert trace(outcomes[0].job) == plain_trace(engine, outcomes[0].job)
+
+
+def test_states_are_saved_only_so_fast_and_the_longest_first_but_answers_always(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_BURST_BYTES", 100)
+    monkeypatch.setattr(checkpoints, "_FIXED_BYTES_PER_SECOND", 1)
+
+    def jobs():
+        return [traced_job(n, random_tokens(n, n), 4, identity=str(n)) for n in (20, 50, 30)]
+
+    with engine_for(variant("qwen35"), checkpoint_folder=tmp_path, checkpoint_seconds=0) as engine:
+        for job in jobs():
+            engine.submit(job)
+        engine.step()
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".answers"] * 3 + [".state"]
+    with engine_for(variant("qwen35"), checkpoint_folder=tmp_path) as engine:
+        finish(engine, *(resumed := jobs()))
+        assert engine.counters.prefill_tokens < 60
+        assert [trace(job) for job in resumed] == [plain_trace(engine, job) for job in resumed]
 
 
 @pytest.mark.parametrize("name", ["qwen3moe", *HYBRIDS])
