@@ -114,15 +114,20 @@ class Connection:
             memory = client.info("memory")
         return max(0, int(2 * memory.get("maxmemory", 0) - memory["used_memory"])) if self._is_local else 0
 
+    def refusal(self) -> str | None:
+        """Why Redis takes no writes, if it does not."""
+        with self.commands() as client:
+            try:
+                client.set("haloq:probe", "", xx=True)  # a write that changes nothing
+            except redis.ResponseError as error:
+                return self.describe(str(error))
+        return None
+
     def warnings(self) -> list[str]:
         """Settings under which Redis can lose work, and why it refuses writes if it does."""
         with self.commands() as client:
             state = client.info()
-            found = []
-            try:
-                client.set("haloq:probe", "", xx=True)  # a write that changes nothing
-            except redis.ResponseError as error:
-                found.append(self.describe(str(error)))
+        found = [refusal] if (refusal := self.refusal()) else []
         if (policy := state.get("maxmemory_policy", "noeviction")) != "noeviction":
             found.append(f"Redis can evict keys ({policy}): set `maxmemory-policy noeviction`")
         if not state.get("aof_enabled"):

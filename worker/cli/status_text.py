@@ -35,7 +35,9 @@ def print_status(store: Batches, batch_id: str | None, as_json: bool) -> None:
         print(json.dumps(subject | {"workers": [_fields(worker, _WORKER_FIELDS) for worker in workers]}))
         return
     lines = [line for batch in batches for line in _batch_lines(batch, workers, detailed=bool(batch_id))]
-    lines = (lines or ["no batches"]) + ([_worker_line(worker) for worker in workers] or ["no workers"])
+    lines = (lines or ["no batches"]) + [_worker_line(worker) for worker in workers]
+    if not workers:
+        lines.append("workers cannot report to Redis now" if store.connection.refusal() else "no workers")
     lines += [f"warning: {warning}" for warning in store.connection.warnings()]
     print(printable("\n".join(lines)))
 

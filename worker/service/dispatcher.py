@@ -90,8 +90,10 @@ class Dispatcher:
         self._events.put(shift)
         return shift
 
-    def wake(self) -> None:
-        self._claim_at = self._renew_at = 0.0
+    def wake(self, only_new_work: bool = False) -> None:
+        self._claim_at = 0.0
+        if not (only_new_work and self._supervisor.ready):
+            self._renew_at = 0.0
         self._events.put(None)
 
     def request_stop(self) -> None:

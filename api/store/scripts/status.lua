@@ -7,7 +7,7 @@ if refusal == '' or string.find(refusal, 'OOM') then expire_overdue_batches() en
 
 local running, prefills = call('HLEN', batch_key(id, 'leased')), {}
 for _, worker in ipairs(running > 0 and call('HKEYS', batch_key(id, 'prefills')) or {}) do
-  if call('EXISTS', 'haloq:worker:' .. worker) == 1 then
+  if string.find(call('GET', 'haloq:worker:' .. worker) or '', id, 1, true) then -- it still has some in hand
     table.insert(prefills, call('HGET', batch_key(id, 'prefills'), worker))
   end
 end

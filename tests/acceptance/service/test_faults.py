@@ -146,7 +146,9 @@ def answers(client, batch_id):
     ]
 
 
-@pytest.mark.parametrize("count", [len(KINDS), pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "count", [len(KINDS), pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+)
 def test_each_line_gets_one_result_with_the_undisturbed_bits(haloq, redis_server, client, model, count):
     generator = random.Random(count)
     lines = workload(generator)

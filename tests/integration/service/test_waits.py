@@ -134,11 +134,12 @@ def test_requests_in_hand_name_what_holds_them_up(client):
 def test_the_time_left_counts_a_prompt_that_is_being_read(client):
     batch, leases = client.submit(chat_lines(4)), leases_of(client)
     quick, long = leases.claim(100, 2, 100)
-    leases.renew([long.lease], WORKER, prefills={batch.id: Prefill(2, 64000, 16000, 480.0)})
+    holder = replace(WORKER, batches=[batch.id])
+    leases.renew([long.lease], holder, prefills={batch.id: Prefill(2, 64000, 16000, 480.0)})
     assert client.status(batch.id).seconds_left == pytest.approx(480 + 640)  # two more like them
     leases.finish([made_up_answer(quick)])
     assert client.status(batch.id).seconds_left > 480
-    leases.renew([long.lease], WORKER)
+    leases.renew([long.lease], holder)
     assert client.status(batch.id).prefill is None
 
 

@@ -37,6 +37,7 @@ class Intake:
         self._failed_transits: Counter[str] = Counter()
         self._changed = threading.Event()
         self._closing = False
+        self._renewed_at = 0.0
 
     def __len__(self) -> int:
         return len(self._held)
@@ -102,11 +103,17 @@ class Intake:
         size_bytes = MOST_BYTES - sum(message.size_bytes for message in held.values())
         if self._closing or not self._is_open():
             tasks = 0
+        renews = time.monotonic() - self._renewed_at >= _VISIT_SECONDS
         # Celery may have a message before its lease is noted here, so it waits at the lock.
         with self._lock:
             taken, lost = self._deliveries.exchange(
-                held=list(held), finished=finished, returned=returned, tasks=tasks, size_bytes=size_bytes
+                held=list(held) if renews else [],
+                finished=finished,
+                returned=returned,
+                tasks=tasks,
+                size_bytes=size_bytes,
             )
+            self._renewed_at = time.monotonic() if renews else self._renewed_at
             del self._finished[: len(finished)]
             for task_id in returned:
                 del self._returned[task_id]
