@@ -101,7 +101,7 @@ class Sheet:
         paths, names = self._layout.answers[question], self._names[question]
         remarks = [*_remarks(result, body), *self._other_model(body)]
         values: list[Any] = [None] * len(paths)
-        if paths[0] or question in self._layout.answer_kinds:
+        if paths[0] or question in self._layout.answer_kinds or body.get("json_string"):
             try:
                 answer = parse_answer(result.text or "")
             except (ValueError, RecursionError):

@@ -96,6 +96,10 @@ class Answer:
         flags: list[dict[str, Any]] = [{"code": MAX_LENGTH, "field": field} for field in cut]
         return flags + [{"code": REPETITION, "field": None}] * self._repeats
 
+    @property
+    def is_json_string(self) -> bool:
+        return self._rules.schema is not None and self.parser.result().content.lstrip().startswith('"')
+
     def confidences(self) -> dict[str, float | None]:
         """By field, if they were asked for."""
         return self._read_odds().confidences() if self._rules.with_confidence else {}

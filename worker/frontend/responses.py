@@ -104,6 +104,8 @@ class Prepared:
                 each["token_ids"] = [] if self.only_echo else list(answer.tokens)
         if flags := [flag for answer in self.answers for flag in answer.flags()]:
             body["flags"] = flags
+        if self.answers[0].is_json_string:  # a sheet could not tell it from a text in quotation marks
+            body["json_string"] = True
         if confidences := self.answers[0].confidences():
             body["evidence"] = {name: {"confidence": p and round(p, 4)} for name, p in confidences.items()}
         if self.warnings:

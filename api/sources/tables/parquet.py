@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,8 @@ from haloq.api.sources.tables.records import Record, tidy_cells
 from haloq.api.wire.errors import HaloqError
 
 _BATCH_ROWS = 256
+_MOST_LOST_ROWS = 2**20  # a damaged file may claim any number
+_FAULTS = (pa.ArrowException, OSError, ValueError, OverflowError)
 _ZEROS = re.compile(r"\.0+(?=[Z+-]|$)")  # of a time's fraction
 _log = logging.getLogger(__name__)
 
@@ -36,15 +37,23 @@ class ParquetFile:
                 )
 
     def __iter__(self) -> Iterator[Record]:
-        width, numbers = len(self._schema), count(1)
+        width, number = len(self._schema), 0
         yield Record(0, tidy_cells(self._schema.names), width)
         with self._opened() as file:
             for group in range(file.num_row_groups):
-                for batch in file.iter_batches(_BATCH_ROWS, [group], use_threads=False):
-                    for row in zip(*map(_texts, batch.columns), strict=True):
-                        number = next(numbers)
-                        if cells := tidy_cells(row):
-                            yield Record(number, cells, width)
+                last = number + file.metadata.row_group(group).num_rows
+                try:
+                    for batch in file.iter_batches(_BATCH_ROWS, [group], use_threads=False):
+                        for row in zip(*map(_texts, batch.columns), strict=True):
+                            number += 1
+                            if cells := tidy_cells(row):
+                                yield Record(number, cells, width)
+                except _FAULTS as error:  # the other groups are stored apart
+                    if last - number > _MOST_LOST_ROWS:
+                        raise
+                    problem = f"its row group is damaged: {str(error).strip()[:200]}"
+                    yield from (Record(lost, [], 0, problem) for lost in range(number + 1, last + 1))
+                number = last
 
     @contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
@@ -52,7 +61,7 @@ class ParquetFile:
             # Opened here, since the library would take some names for addresses.
             with self._path.open("rb") as file:
                 yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        except _FAULTS as error:
             raise HaloqError(f"cannot read {self._path} as Parquet: {str(error)[:200]}") from None
 
 

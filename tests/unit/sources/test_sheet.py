@@ -12,6 +12,7 @@ from haloq.api.wire.errors import HaloqError
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.status import Counts
 from haloq.worker.cli.progress import summary
+from support.chat import noise, prepare, respond, tiny_frontend
 from support.documents import read_sheet
 
 SCHEMA = {
@@ -97,6 +98,9 @@ def test_an_answer_under_a_schema_is_its_value_and_not_its_json():
     assert one_answer('["a", "b"]', {"type": "array"})["answer"] == "a; b"
     assert one_answer("[1.50, 1e999]", {"type": "array"})["answer"] == "[1.50, 1e999]"
     assert one_answer('"quoted"')["answer"] == '"quoted"'
+    enum = {"type": "json_schema", "json_schema": {"schema": {"enum": ["late"]}}}
+    body = respond(prepare(frontend := tiny_frontend("llama"), response_format=enum), noise(frontend))
+    assert rows(Layout(), [Result("a line of JSONL", 1, body)])[0]["answer"] == "late"
 
 
 def test_flags_show_in_the_row_and_are_counted():

@@ -293,3 +293,11 @@ def test_parquet_is_read_with_its_types(tmp_path):
 def test_a_column_in_a_prompt_about_a_folder_is_warned_of(tmp_path, caplog):
     Recipe([str(tmp_path)], [Question("answer", 'Is {colour} in {"a": 1}?')]).open()
     assert [record.message.split()[0] for record in caplog.records] == ["{colour}"]
+
+
+def test_a_damaged_group_of_parquet_rows_fails_alone(tmp_path):
+    pq.write_table(pa.table({"text": list("abcde")}), file := io.BytesIO(), row_group_size=2)
+    at, data = pq.read_metadata(file).row_group(1).column(0).data_page_offset, bytearray(file.getvalue())
+    data[at : at + 8] = b"\xff" * 8
+    got = asked(tmp_path, bytes(data), "{text}", "a.parquet")
+    assert [*got[:2], got[4]] == ["a", "b", "e"] and got[3].startswith("line 4: its row group is damaged")

@@ -8,7 +8,7 @@ import socket
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 import typer
 
@@ -61,7 +61,7 @@ def add(
     from haloq.api.schedules.plan import open_subjects
     from haloq.api.schedules.schedule import Schedule
     from haloq.api.schedules.timetable import Timetable
-    from haloq.api.sources.outputs import format_of
+    from haloq.api.sources.outputs import Format
     from haloq.api.wire.source import UnreadableSourceError
 
     if source.places == ["-"]:
@@ -72,8 +72,8 @@ def add(
         )
     if Path(output).is_file():
         raise HaloqError(f"--output {output} is a file: name a folder")
-    chosen = format_of(f"a.{form}" if form else "", as_csv=as_csv and not form)
-    if form and (chosen != form.lower() or (as_csv and chosen != "csv")):
+    chosen = (form or ("csv" if as_csv else "jsonl")).lower()
+    if chosen not in get_args(Format) or (as_csv and chosen != "csv"):
         raise HaloqError("--format is one of jsonl, csv, tsv, xlsx and parquet, and takes the place of --csv")
     if table:
         _check_table(table, source.places)
@@ -82,7 +82,7 @@ def add(
         replace(source.recipe(), places=[_absolute(place) for place in source.places]),
         Timetable(cron, timezone or get_localzone_name() or "UTC"),
         _absolute(output),
-        chosen,
+        cast(Format, chosen),
         [str(path) for path in source.own_files()],
         host,
         priority,

@@ -72,10 +72,9 @@ class Odds:
         if self._starts[index] != end or not (inner or scalar.is_number):
             return 1.0
         going_on = re.compile(rb'[^"]' if inner else rb"[0-9.eE]")
-        top = self._logprobs[self._first + index][1]
-        return max(
-            0.0, 1 - sum(math.exp(value) for token, value in top if going_on.match(self._bytes(token)))
-        )
+        own, top = self._logprobs[self._first + index]
+        more = sum(math.exp(value) for token, value in top if going_on.match(self._bytes(token)))
+        return max(1 - more, math.exp(own))  # the schema may have allowed nothing else
 
     def _least(self, start: int, end: int) -> float | None:
         if start >= end:
