@@ -60,10 +60,8 @@ class NgramTable:
         ngrams = np.concatenate(parts, dtype=np.int64)[places[:, None] - np.arange(history + 1)]
         ngrams[:, 1:][np.logical_or.accumulate(ngrams[:, 1:] == self.boundary, axis=1)] = self.boundary
         hashes = np.bitwise_xor.accumulate(ngrams * np.array(self.multipliers), axis=1)[:, 1:]
-        rows: NDArray[np.int64] = (
-            hashes.repeat(self.heads // history, axis=1) % self.head_rows + self.head_starts
-        )
-        return rows
+        by_head = hashes.repeat(self.heads // history, axis=1)
+        return np.asarray(by_head % self.head_rows + self.head_starts, np.int64)
 
 
 class NgramReader:

@@ -51,7 +51,7 @@ def _attention(keys: Keys, recurrent: list[bool], width: int) -> Attention:
         rotary=dense.rotary,
     )
     if ratios != {0}:
-        return IndexedAttention(**vars(dense) | {"indexer": indexer})
+        return IndexedAttention(**vars(dense), indexer=indexer)
     log.warning(
         "%s has no block size for its sparse attention (%s is 0), so attention is dense, as in llama.cpp. "
         "Past %d tokens the answers differ from the original model's.",

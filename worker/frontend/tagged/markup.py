@@ -1,6 +1,8 @@
 """The tags of reasoning, and each way of writing a tool call."""
 
 from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 from haloq.worker.frontend.tokenizer import Marker
 
@@ -16,8 +18,7 @@ MARKERS += [Marker("<tool_response>"), Marker("</tool_response>")]
 Markup = tuple[str | Marker, ...]
 
 
-@dataclass(frozen=True)
-class Arguments:
+class Arguments(NamedTuple):
     """Each is a key and a value. A string is written as it is, and any other value as JSON."""
 
     before_key: Markup
@@ -38,11 +39,7 @@ class CallSyntax:
 
     @property
     def markers(self) -> list[Marker]:
-        listed = (
-            (*self.ending, *(part for markup in vars(self.arguments).values() for part in markup))
-            if self.arguments
-            else self.ending
-        )
+        listed = chain(self.ending, *self.arguments or ())
         return [CALL, *(part for part in listed if isinstance(part, Marker))]
 
 

@@ -91,7 +91,7 @@ class TaggedParser(Parser):
 
 
 def _members(tool: Function, arguments: Arguments, text: str) -> Iterator[str]:
-    before_key, after_key, after_value = (_text_of(markup) for markup in vars(arguments).values())
+    before_key, after_key, after_value = map(_text_of, arguments)
     while text.startswith(before_key):
         key, has_value, text = text[len(before_key) :].partition(after_key)
         value, finished, text = text.partition(after_value)

@@ -12,6 +12,7 @@ from haloq.api.wire.errors import RequestError
 from haloq.api.wire.fields import invalid, unsupported
 from haloq.api.wire.messages import Message, Part, ToolCall
 from haloq.worker.frontend.formats import Reply
+from haloq.worker.frontend.strict_tools import strict_schema
 from haloq.worker.frontend.tagged.grammars import reply_grammars
 from haloq.worker.frontend.tagged.markup import CALL, CALL_SYNTAXES, END_THINK, THINK, CallSyntax
 from haloq.worker.frontend.tagged.parser import TaggedParser
@@ -25,6 +26,11 @@ _OPEN_REASONING = (THINK.spelling, THINK.spelling + "\n")
 class TaggedFormat(TemplateFormat):
     def reply(self, body: ChatBody) -> Reply:
         last, tools = body.messages[-1], body.active_tools
+        if self._syntax and self._syntax.arguments:
+            tools = [
+                each.model_copy(update={"parameters": strict_schema(each)}) if each.strict else each
+                for each in tools
+            ]
         reasons = self._thinks(body) and not (last.prefix and _says(last))
         begun = last.prefix and bool(last.reasoning_content)
         return Reply(
@@ -97,6 +103,7 @@ class TaggedFormat(TemplateFormat):
         known = [name for name in _EFFORTS if re.search(f"""['"]{name}['"]""", self._source)]
         if not (asked and known and "reasoning_effort" in self._source):
             return {}
+        # Of two that are about as near, the higher.
         return {"reasoning_effort": min(reversed(known), key=lambda name: abs(_EFFORTS[name] - asked) // 2)}
 
     def _template_message(self, message: Message) -> dict[str, Any]:

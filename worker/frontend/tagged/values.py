@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from haloq.api.wire.messages import Function
-from haloq.worker.frontend.strict_tools import strict_schema, string_options
+from haloq.worker.frontend.strict_tools import string_options
 
 # Qwen's template writes past calls with Python's words, and its models copy that.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -33,15 +33,12 @@ def is_free_text(schema: Any) -> bool:
 
 
 def as_json(tool: Function, key: str, written: str, finished: bool) -> str:
-    """A value that was cut short stays unfinished."""
-    if tool.strict:
-        schema = strict_schema(tool).get("properties", {}).get(key)
-        if not is_free_text(schema) and not string_options(schema):
-            return written
-        types = _types(schema, {}) | {"string"}
-    else:
-        properties = tool.parameters.get("properties")
-        types = _types(properties.get(key) if isinstance(properties, dict) else None, tool.parameters)
+    """A strict tool has its `strict_schema` as parameters. A value that was cut short stays unfinished."""
+    properties = tool.parameters.get("properties")
+    schema = properties.get(key) if isinstance(properties, dict) else None
+    if tool.strict and not is_free_text(schema) and not string_options(schema):
+        return written
+    types = _types(schema, tool.parameters)
     quoted = json.dumps(written, ensure_ascii=False)
     if not finished:
         return quoted[:-1] if "string" in types or not types else written
