@@ -3,6 +3,7 @@
 import gc
 import signal
 import sys
+from pathlib import Path
 
 from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.config import read_settings_file
@@ -53,6 +54,8 @@ def _describe(error: OSError) -> str:
     """A disk may be full, read-only or gone at any of the places where we write."""
     if error.filename:
         return f"cannot use {error.filename}: {error.strerror}"
+    if isinstance(error, FileNotFoundError) and not Path().stat().st_nlink:
+        return "the working folder no longer exists: change to another"
     return f"cannot write to standard output, or use a file: {error.strerror or error}"
 
 

@@ -73,7 +73,8 @@ def running_redis(folder: Path, maxmemory_bytes: int) -> Iterator[tuple[str, "su
             while not _answers(socket_path):
                 if server.poll() is not None or time.monotonic() > deadline:
                     last_line = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
-                    raise HaloqError(f"the embedded Redis in {folder} did not start: {last_line}")
+                    reason = last_line if shutil.disk_usage(folder).free else "its disk is full"
+                    raise HaloqError(f"the embedded Redis in {folder} did not start: {reason}")
                 time.sleep(0.005)
             yield f"unix://{quote(str(socket_path))}", server
         finally:
