@@ -39,7 +39,7 @@ from haloq.worker.memory.experts.cache import ExpertCache
 from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.memory.pages import PagePool
 from haloq.worker.memory.progress import LoadProgress
-from haloq.worker.models.families import FAMILIES, load_encoder, needs_of, read_layout
+from haloq.worker.models.families import FAMILIES, caveat_of, load_encoder, needs_of, read_layout
 from haloq.worker.settings import LIVE_TOKENS, EngineSettings
 
 log = logging.getLogger(__name__)
@@ -64,6 +64,8 @@ def open_engine(
     vision = read_vision(vision_file, layout) if vision_file else None
     if vision_file:
         warn_of_other_revision(vision_file, gguf)
+    if caveat := caveat_of(gguf):
+        log.warning("%s: %s.", gguf.path, caveat)
     digest, choice = gguf.digest(), choose_backend(settings)
     copies = match_copies(gguf, settings.model_copies)
     log.info("Computing on the %s back end: %s.", choice.name, choice.reason)

@@ -33,6 +33,7 @@ from haloq.worker.frontend.template import TemplateFormat
 from haloq.worker.frontend.token_filter import TokenFilter
 from haloq.worker.frontend.tokenizer import Tokenizer
 from haloq.worker.layers.image import Image
+from haloq.worker.models.families import caveat_of, read_layout
 from haloq.worker.settings import DEFAULT_ANSWER_TOKENS, LARGEST_DEFAULT_CONTEXT
 
 if TYPE_CHECKING:
@@ -76,12 +77,11 @@ class Frontend:
                 f"its context is {self.model_context} tokens, so --context {context} is too large"
             )
         self.tokenizer, self.format = _chat_format(file)
-        self._grammars = Grammars(self.tokenizer)
+        self._grammars, self._caveat = Grammars(self.tokenizer), caveat_of(file)
         self._images: ImagePrompts | None = None
         if encoder := open_vision(file, vision, header_only=True):
             # Pillow is slow to load, and most models do without it.
             from haloq.worker.frontend.images import prompts
-            from haloq.worker.models.families import read_layout
 
             self._images = prompts.ImagePrompts(read_vision(encoder, read_layout(file)), self.tokenizer)
 
@@ -105,6 +105,7 @@ class Frontend:
         settings = json.dumps([url, request.model_dump(exclude={"model"}), sampling.seed, rules.max_tokens])
         identity = hashlib.sha256((settings + grammar).encode() + prompt.tobytes()).hexdigest()
         job = Job(request_id, prompt, rules.max_tokens, answers, identity, images=images)
+        is_past_caveat = self._caveat is not None and len(prompt) > self._caveat.tokens
         return Prepared(
             replace(job, prompt_top_logprobs=_prompt_top_logprobs(request, len(prompt))),
             answers,
@@ -117,7 +118,7 @@ class Frontend:
             with_token_ids=request.return_token_ids,
             with_prompt_logprobs=request.prompt_logprobs is not None,
             with_reasoning=not isinstance(request, ChatBody) or request.include_reasoning,
-            warnings=warnings_about(request, self.tokenizer),
+            warnings=warnings_about(request, self.tokenizer) + [str(self._caveat)] * is_past_caveat,
         )
 
     def prompt(self, request: ChatBody | CompletionBody, submitted_at: float) -> NDArray[np.int32]:

@@ -1,6 +1,6 @@
 """A huge table on disk, whose rows are chosen by hashes of the last few tokens and added to the streams."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -18,9 +18,32 @@ from haloq.worker.memory.counters import Counters
 from haloq.worker.memory.rows import RowFetch, RowReader
 
 
+def recent_tokens(tile: Tile, count: int, before_start: int) -> NDArray[np.int64]:
+    """For each row, its token and those before it, newest first."""
+    history, parts = count - 1, []
+    for piece in tile.pieces:
+        if piece.start < history:
+            parts.append(np.full(history - piece.start, before_start, np.int32))
+        parts.append(piece.segment.tokens[max(piece.start - history, 0) : piece.stop])
+    places = np.arange(tile.rows) + (tile.owners + 1) * history
+    return np.concatenate(parts, dtype=np.int64)[places[:, None] - np.arange(count)]
+
+
+def hashed_rows(
+    ngrams: NDArray[np.int64],
+    multipliers: Sequence[int],
+    head_starts: Sequence[int],
+    head_rows: Sequence[int],
+) -> NDArray[np.int64]:
+    """A row of the table for each head. The bigram's come first, then as many for each longer n-gram."""
+    hashes = np.bitwise_xor.accumulate(ngrams * np.array(multipliers, np.int64), axis=1)[:, 1:]
+    by_head = hashes.repeat(len(head_rows) // hashes.shape[1], axis=1)
+    return np.asarray(by_head % np.array(head_rows) + np.array(head_starts), np.int64)
+
+
 @dataclass(frozen=True, kw_only=True)
 class NgramTable:
-    """A head has a range of rows. The bigrams' heads come first, then as many for each longer n-gram."""
+    """Each head has a range of rows."""
 
     name: str
     rows: int
@@ -51,17 +74,9 @@ class NgramTable:
             yield "the n-gram table's hashes do not suit the vocabulary"
 
     def rows_for(self, tile: Tile) -> NDArray[np.int64]:
-        history, parts = len(self.multipliers) - 1, []
-        for piece in tile.pieces:
-            if piece.start < history:
-                parts.append(np.full(history - piece.start, self.boundary, np.int32))
-            parts.append(piece.segment.tokens[max(piece.start - history, 0) : piece.stop])
-        places = np.arange(tile.rows) + (tile.owners + 1) * history
-        ngrams = np.concatenate(parts, dtype=np.int64)[places[:, None] - np.arange(history + 1)]
+        ngrams = recent_tokens(tile, len(self.multipliers), self.boundary)
         ngrams[:, 1:][np.logical_or.accumulate(ngrams[:, 1:] == self.boundary, axis=1)] = self.boundary
-        hashes = np.bitwise_xor.accumulate(ngrams * np.array(self.multipliers), axis=1)[:, 1:]
-        by_head = hashes.repeat(self.heads // history, axis=1)
-        return np.asarray(by_head % self.head_rows + self.head_starts, np.int64)
+        return hashed_rows(ngrams, self.multipliers, self.head_starts, self.head_rows)
 
 
 class NgramReader:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from haloq.native import Tensor
 from haloq.worker.files.layouts.base import TensorSpec
@@ -59,6 +60,18 @@ class Block(Layer):
             self.around_mixer.read(step, x, residual)
 
 
+class Caveat(NamedTuple):
+    """How a file differs from the model that it was made from, in sequences longer than `tokens`."""
+
+    tokens: int
+    reason: str
+
+    def __str__(self) -> str:
+        return (
+            f"past {self.tokens:,} tokens this file's answers differ from the original model's: {self.reason}"
+        )
+
+
 @dataclass(frozen=True)
 class Wiring:
     blocks: tuple[Block, ...]
@@ -67,6 +80,7 @@ class Wiring:
     selection_width: int = 0  # if an indexer's selection serves later blocks too
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
+    caveat: Caveat | None = None
 
     @property
     def shares(self) -> int:

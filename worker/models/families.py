@@ -27,7 +27,8 @@ from haloq.worker.layers.vision.deepseek import DeepseekEncoder
 from haloq.worker.layers.vision.encoder import Encoder
 from haloq.worker.layers.vision.inputs import vision_bytes
 from haloq.worker.layers.vision.smolvlm import SmolEncoder
-from haloq.worker.layers.wired_layout import Wire, read_wired
+from haloq.worker.layers.wired_layout import Wire, describe, read_wired
+from haloq.worker.layers.wiring import Caveat
 from haloq.worker.memory.dense import dense_bytes
 from haloq.worker.memory.needs import Needs
 from haloq.worker.models import glm5_next, qwen3, qwen4exp, qwen35
@@ -67,6 +68,11 @@ def read_layout(gguf: GgufFile) -> Layout:
         return _read_by_family(gguf)
     except ModelError:
         raise refusal(gguf, _read_by_family) from None
+
+
+def caveat_of(gguf: GgufFile) -> Caveat | None:
+    family = FAMILIES.get(gguf.architecture)
+    return describe(gguf, family.wire).wiring.caveat if family and family.wire and gguf.tensors else None
 
 
 def require_runnable(header: GgufFile) -> None:

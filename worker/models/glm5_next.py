@@ -3,7 +3,7 @@
 from math import inf
 
 from haloq.native import Scoring
-from haloq.worker.files.layouts.deepseek import STREAMS
+from haloq.worker.files.layouts.deepseek import MOST_SINKHORN_ROUNDS, STREAMS
 from haloq.worker.files.layouts.keys import Keys
 from haloq.worker.layers.delta_net import KimiDeltaNet
 from haloq.worker.layers.feed_forward import Experts, FeedForward, SharedExpert
@@ -17,7 +17,7 @@ from haloq.worker.layers.wiring import Block, Wiring
 def wire(keys: Keys, layers: int, width: int) -> Wiring:
     keys.require("hyper_connection.count", STREAMS)
     rounds, epsilon = (
-        keys.size("hyper_connection.sinkhorn_iterations"),
+        keys.size("hyper_connection.sinkhorn_iterations", most=MOST_SINKHORN_ROUNDS),
         keys.positive("hyper_connection.epsilon"),
     )
     first, second = (SinkhornStreams(width, name, rounds, epsilon) for name in ("attn", "ffn"))

@@ -1,6 +1,5 @@
 """Qwen3.8-Flash-Next: Qwen3.5's layers, with gated streams, sparse attention and a table of n-grams."""
 
-import logging
 from dataclasses import replace
 
 from haloq.worker.files.layouts.keys import Keys
@@ -9,13 +8,12 @@ from haloq.worker.layers.indexers import MeanIndexer
 from haloq.worker.layers.ngrams import Ngrams, NgramTable
 from haloq.worker.layers.residuals import GatedReader, GatedStreams
 from haloq.worker.layers.sparse_attention import IndexedAttention
-from haloq.worker.layers.wiring import Block, Wiring
+from haloq.worker.layers.wiring import Block, Caveat, Wiring
 from haloq.worker.models.qwen3 import read_attention, read_feed_forward
 from haloq.worker.models.qwen35 import read_delta_net, recurrent_layers
 
-log = logging.getLogger(__name__)
-
 _TABLE = "per_layer_token_embd"
+_LOST_RATIO = "its attention.compress_ratios are 0, so attention is dense, as in llama.cpp"
 
 
 def wire(keys: Keys, layers: int, width: int) -> Wiring:
@@ -31,7 +29,8 @@ def wire(keys: Keys, layers: int, width: int) -> Wiring:
         Block(first, delta_net if recurrent[layer] else attention, second, experts, ngrams.get(layer))
         for layer in range(layers)
     )
-    return Wiring(tuple(blocks), GatedReader(width, "output_hc", streams, rank), streams)
+    caveat = Caveat(keys.size("attention.indexer.top_k"), _LOST_RATIO) if attention.unused else None
+    return Wiring(tuple(blocks), GatedReader(width, "output_hc", streams, rank), streams, caveat=caveat)
 
 
 def _attention(keys: Keys, recurrent: list[bool], width: int) -> Attention:
@@ -52,11 +51,6 @@ def _attention(keys: Keys, recurrent: list[bool], width: int) -> Attention:
     )
     if ratios != {0}:
         return IndexedAttention(**vars(dense), indexer=indexer)
-    log.warning(
-        "%s has no block size for its sparse attention (%s is 0), so attention is dense, as in llama.cpp. "
-        "Past %d tokens the answers differ from the original model's.",
-        *(keys.gguf.path, keys.whole(key), indexer.budget),
-    )
     return replace(dense, unused=tuple(indexer.tensors()))
 
 

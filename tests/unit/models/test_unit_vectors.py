@@ -6,7 +6,7 @@ import pytest
 from haloq.native import CpuBackend, Type, rotary_angles, row_bytes
 from haloq.worker.files.layouts.engram import build_engram
 from haloq.worker.models.deepseek.engram import table_rows
-from haloq.worker.models.deepseek.rotary import frequencies
+from haloq.worker.models.deepseek.rotary import rotary_of
 from haloq.worker.tools.synthetic.model import synthetic_layout
 from support.operands import Operands
 from support.shared import fixture_path
@@ -63,7 +63,7 @@ def test_stream_weights(vectors, on):
 @pytest.mark.parametrize("kind", ["plain", "yarn"])
 def test_rotary_angles_of_the_real_model(vectors, kind):
     omega, positions = (
-        frequencies(synthetic_layout("deepseek41", "real"), kind == "yarn"),
+        rotary_of(synthetic_layout("deepseek41", "real"), kind == "yarn").frequencies,
         vectors["real_rope.positions"],
     )
     np.testing.assert_allclose(omega, vectors[f"real_rope.{kind}.omega"], rtol=1e-6)
@@ -84,5 +84,5 @@ def test_engram_rows_of_the_real_model(vectors):
     ngrams = np.array(
         [[folded[t - k] if t >= k else pad_id for k in range(4)] for t in range(len(folded))], np.int64
     )
-    rows = np.stack([table_rows(engram, table, ngrams) for table in engram.tables.values()], axis=1)
+    rows = np.stack([table_rows(table, ngrams) for table in engram.tables.values()], axis=1)
     np.testing.assert_array_equal(rows, vectors["real_engram.rows"])

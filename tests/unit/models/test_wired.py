@@ -8,8 +8,11 @@ from haloq.worker.errors import ModelError
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.files.values import read_floats
 from haloq.worker.files.writer import NewTensor, write_gguf
+from haloq.worker.frontend.frontend import Frontend
 from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.models.families import read_layout
+from haloq.worker.tools.summary import summarise
+from support.chat import prepare
 from support.engines import (
     all_logits,
     engine_for,
@@ -167,7 +170,13 @@ def test_a_file_that_lost_its_block_size_attends_densely_and_says_so(tmp_path, c
     dense = edited(model, tmp_path / "dense.gguf", {"qwen4exp.attention.compress_ratios": [0] * 4})
     differences = np.abs(logits_of(dense, exact=True) - logits_of(model, exact=True)).max(axis=1)
     assert differences[:27].max() < 1e-4 < 0.1 < differences[27:].max()
-    assert "Past 24 tokens the answers differ" in caplog.text
+    assert "past 24 tokens this file's answers differ" in caplog.text
+    assert "Warning: past 24 tokens" in str(summarise(open_gguf(dense)))
+    warnings = [
+        prepare(Frontend(file), prompt=[5] * count).warnings
+        for file, count in ((dense, 24), (model, 25), (dense, 25))
+    ]
+    assert list(map(len, warnings)) == [0, 0, 1]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from haloq.worker.files.layouts.base import Role, RotaryLayout, TensorSpec
 from haloq.worker.files.layouts.engram import PACKED_ROW_BYTES, Engram
 
 STREAMS = 4
-_MOST_SINKHORN_ROUNDS = 1000  # the models use 20, and no tensor's shape bounds it
+MOST_SINKHORN_ROUNDS = 1000  # the models use 20, and no tensor's shape bounds it
 # A V4 layer of this ratio pools overlapping groups and has an indexer.
 V4_INDEXED_RATIO = 4
 
@@ -154,8 +154,8 @@ class DeepseekLayout(RotaryLayout):
         yield from super().faults()
         if self.streams != STREAMS:
             yield f"haloq implements {STREAMS} hyper-connection streams, not {self.streams}"
-        if self.sinkhorn_rounds > _MOST_SINKHORN_ROUNDS:
-            yield f"{self.sinkhorn_rounds} Sinkhorn iterations are above the limit of {_MOST_SINKHORN_ROUNDS}"
+        if self.sinkhorn_rounds > MOST_SINKHORN_ROUNDS:
+            yield f"{self.sinkhorn_rounds} Sinkhorn iterations are above the limit of {MOST_SINKHORN_ROUNDS}"
         multiples = {
             "width": (self.width, 32),
             "expert width": (self.feed_forward_width, 32),

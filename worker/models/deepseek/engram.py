@@ -13,16 +13,14 @@ from haloq.worker.files.layouts.engram import Engram, EngramTable
 from haloq.worker.files.values import read_floats
 from haloq.worker.layers.batch import TILE_ROWS, Batch, Tile
 from haloq.worker.layers.model import Model
+from haloq.worker.layers.ngrams import hashed_rows, recent_tokens
 from haloq.worker.memory.counters import Counters
 from haloq.worker.memory.rows import RowFetch, RowReader
 
 
-def table_rows(engram: Engram, table: EngramTable, ngrams: NDArray[np.int64]) -> NDArray[np.int64]:
+def table_rows(table: EngramTable, ngrams: NDArray[np.int64]) -> NDArray[np.int64]:
     """The rows for each token, from its folded id and those before it, newest first."""
-    hashes = np.bitwise_xor.accumulate(ngrams * np.array(table.multipliers, np.int64), axis=1)
-    by_column = hashes[:, 1:].repeat(engram.hash_heads, axis=1)
-    rows: NDArray[np.int64] = by_column % np.array(table.primes) + np.array(table.first_rows)
-    return rows
+    return hashed_rows(ngrams, table.multipliers, table.first_rows, table.primes)
 
 
 def engram_host_bytes(layout: DeepseekLayout, tokens: int) -> int:
@@ -70,7 +68,7 @@ class EngramTables:
         ngrams = [self._ngrams(engram, tile)[tile.tokens >= 0] for tile in tiles]
         for layer, table in engram.tables.items():
             for tile, own in zip(tiles, ngrams, strict=True) if layer >= first_layer else ():
-                rows = table_rows(engram, table, own).reshape(-1)
+                rows = table_rows(table, own).reshape(-1)
                 self._pending[layer, tile] = self._readers[table.rows].fetch(rows)
 
     def has_rows(self, layer: int, tile: Tile) -> bool:
@@ -104,13 +102,6 @@ class EngramTables:
 
     def _ngrams(self, engram: Engram, tile: Tile) -> NDArray[np.int64]:
         """The history ends at the start of the sequence, and at an image."""
-        history = engram.ngram_length - 1
-        parts = []
-        for piece in tile.pieces:
-            if piece.start < history:
-                parts.append(np.full(history - piece.start, -1))
-            parts.append(piece.segment.tokens[max(piece.start - history, 0) : piece.stop])
-        places = np.arange(tile.rows) + (tile.owners + 1) * history
-        tokens = np.concatenate(parts)[places[:, None] - np.arange(history + 1)]
+        tokens = recent_tokens(tile, engram.ngram_length, -1)
         ended = np.logical_or.accumulate(tokens < 0, axis=1)
         return np.where(ended, engram.pad_id, self._token_map[np.maximum(tokens, 0)])

@@ -20,7 +20,7 @@ from haloq.worker.layers.passes import Pass
 from haloq.worker.models.deepseek import needs
 from haloq.worker.models.deepseek.engram import EngramTables, engram_host_bytes
 from haloq.worker.models.deepseek.memory import Memory
-from haloq.worker.models.deepseek.rotary import Rotary, Rotation
+from haloq.worker.models.deepseek.rotary import Rotation, Rotations
 
 Weights = dict[str, Tensor]
 
@@ -49,7 +49,7 @@ class DeepseekV41(Model[DeepseekLayout]):
         assert resources.experts
         self.mixture = Mixture(self, resources.experts, Scoring.SQRT_SOFTPLUS, layout.routed_scale)
         self.memory = Memory(self, resources.packed_state)
-        self.rotary = Rotary(self)
+        self.rotary = Rotations(self)
         self.tables = EngramTables(self, resources.counters)
         self._rounds_heads = layout.is_1017 and resources.packed_state
         self._first_stream_only = self.constant(np.eye(1, needs.STEP_WEIGHTS, dtype=np.float32))
