@@ -31,7 +31,8 @@ _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", socket.gethostname())
 class Connection:
     """Safe to share between threads. Each script may be repeated when its reply was lost."""
 
-    def __init__(self, url: str, timeout_seconds: float = 30.0, retries: int = 3) -> None:
+    def __init__(self, url: str, timeout_seconds: float = 10.0, retries: int = 3) -> None:
+        """The timeout is for a link on which nothing moves, and not for a whole call."""
         self.url = url
         try:
             parts = urlsplit(url)

@@ -13,7 +13,7 @@ from haloq.worker.memory.counters import EngineInfo
 # each of them runs alone, so that only the culprit goes on collecting strikes.
 STRIKES_TO_ISOLATE = 2
 STRIKES_TO_FAIL = 5
-_LIVE_REQUESTS, _LIVE_BYTES = 16, 16 * 2**20  # beyond the room for batches
+_LIVE_REQUESTS, LIVE_BYTES = 16, 16 * 2**20  # beyond the room for batches
 
 
 class Holdings:
@@ -43,7 +43,7 @@ class Holdings:
         """As `room`, for live calls, which do not wait for it."""
         live = [each.packed for each in (*self._unsent, *self._sent.values()) if is_live(each.lease)]
         requests = _LIVE_REQUESTS - len(live)
-        size_bytes = _LIVE_BYTES - sum(len(each.record) for each in live)
+        size_bytes = LIVE_BYTES - sum(len(each.record) for each in live)
         return (requests, 2**30, size_bytes) if min(requests, size_bytes) > 0 else None
 
     def room(self, engine: EngineInfo, most_bytes: int) -> tuple[int, int, int] | None:

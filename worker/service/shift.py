@@ -83,7 +83,7 @@ class Shift:
                 self.nudge()
             except Exception as error:  # it ends the worker, or its requests would be held for ever
                 self._tell(error)
-                raise
+                return
             self._tell(None)
 
     def nudge(self) -> None:

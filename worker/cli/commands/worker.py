@@ -78,10 +78,11 @@ def worker(
     from haloq.api.store.connection import Connection
     from haloq.monitoring.host import cgroup_memory, host_memory
     from haloq.worker.cli.listening import listen
-    from haloq.worker.service.celery_worker.intake import MOST_BYTES
+    from haloq.worker.service.celery_worker.intake import TASKS_BYTES
     from haloq.worker.service.celery_worker.worker import run_worker
     from haloq.worker.service.dispatcher import Dispatcher
     from haloq.worker.service.exporter import worker_routes
+    from haloq.worker.service.holdings import LIVE_BYTES
     from haloq.worker.service.logs import start_logging
     from haloq.worker.service.settings import PROCESS_BYTES, WorkerSettings
     from haloq.worker.service.supervisor import Supervisor
@@ -97,7 +98,9 @@ def worker(
     if sender := webhook.sender():
         sender.start(redis)
     held_bytes = min(memory.total_bytes for memory in (host_memory(), cgroup_memory()) if memory) // 256
-    other_bytes = PROCESS_BYTES + 2 * (held_bytes + 2 * MOST_BYTES) + connection.local_growth_bytes()
+    other_bytes = (
+        PROCESS_BYTES + TASKS_BYTES + 2 * (held_bytes + LIVE_BYTES) + connection.local_growth_bytes()
+    )
     connection.close()
     shared = {"other_processes_bytes": other_bytes, "live_sequences": _LIVE_SEQUENCES}
     first, *others = (
@@ -131,6 +134,8 @@ def _hours(hours: str | None, timezone: str | None) -> "Hours | None":
     from haloq.api.schedules.timetable import time_zone
     from haloq.worker.service.hours import Hours
 
+    if timezone:
+        time_zone(timezone)
     return Hours.parse(hours, time_zone(timezone or get_localzone_name() or "UTC")) if hours else None
 
 

@@ -11,6 +11,8 @@ from haloq.api.wire.errors import StoreError
 
 MOST_TASKS = 256
 MOST_BYTES = 16 * 2**20
+# For the memory plan. A message is held as it came, decoded, parsed and packed, and its task has a thread.
+TASKS_BYTES = 4 * MOST_BYTES + MOST_TASKS * 2**17
 _VISIT_SECONDS = 0.5
 _TRANSIT_SECONDS = 5.0  # from the worker's own queue to Celery's consumer
 _MOST_TRANSITS = 10  # a message that never arrives is one that Celery cannot read
