@@ -86,6 +86,11 @@ class SyntheticWired(Family):
         "ssm_out": 0.7,
         "ple_conv1d": 0.5,
         "ple_value": 0.5,
+        # These are divided by the number of streams.
+        **{
+            f"hc_{step}_{part}": 4.0 for step in ("attn", "ffn") for part in ("down", "inject", "down_inject")
+        },
+        "output_hc_down": 4.0,
     }
     spreads = SPREADS | {
         **dict.fromkeys(("_norm_key", "_norm_query", "_norm_conv"), (1.0, 0.2)),
