@@ -10,11 +10,12 @@ LIVE_TOKENS = 10_240  # a question, and the default limit of an answer with reas
 
 DEFAULT_ANSWER_TOKENS = 2048
 _TOKEN_LOGPROBS_BYTES = 4 + 20 * 8  # its own, and the most alternatives
+_GRAMMAR_BYTES = 2**18
 
 
-def logprobs_room_bytes(sequences: int, context: int) -> int:
-    """Enough for an answer of the default length in every sequence. Requests beyond it wait."""
-    return sequences * min(context, DEFAULT_ANSWER_TOKENS) * _TOKEN_LOGPROBS_BYTES
+def answers_room_bytes(sequences: int, context: int) -> int:
+    """For each sequence, a usual schema and the log-probabilities of a default answer. More must wait."""
+    return sequences * (_GRAMMAR_BYTES + min(context, DEFAULT_ANSWER_TOKENS) * _TOKEN_LOGPROBS_BYTES)
 
 
 @dataclass(frozen=True)

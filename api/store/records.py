@@ -20,6 +20,7 @@ _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _PER_TOKEN = ("logprobs", "prompt_logprobs", "token_ids", "prompt_token_ids")
 _LIST_MARK = secrets.token_hex(16)  # it never leaves this process, so no user's text can spell it
 _ITEMS_AT_ONCE = 128
+_OBJECT_CHARACTERS = 40  # a parsed message or part takes as much memory as a prompt of so many
 
 _Path = list[str | int]
 
@@ -89,7 +90,10 @@ class PackedRequest:
         if self.splits_document():
             return 0
         # JSON spells a token or a character in several bytes, and parsing multiplies them again.
-        if (spelled := sum(map(len, _inflated(self.record))) // 2) > most:
+        weights = (
+            len(block) // 2 + _OBJECT_CHARACTERS * block.count(b'{"') for block in _inflated(self.record)
+        )
+        if (spelled := sum(weights)) > most:
             return spelled
         references = unpack(self.record)["references"] if self.payloads else []
         texts = [digest for path, digest in references if "image_url" not in path]

@@ -1,5 +1,6 @@
 """One answer as it grows: the engine's `Choice`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -58,6 +59,10 @@ class Answer:
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    @property
+    def grammars(self) -> Iterable[str]:
+        return self._rules.reply.grammars.values()
 
     def offer(self) -> bytes | int | None:
         rules = self._rules

@@ -48,7 +48,7 @@ _USUAL_CHARACTERS_A_TOKEN = 4
 _SAFE_CHARACTERS = 2**16  # a longer text is counted before its tokens are kept
 _MOST_PROMPT_LOGPROBS = 2**17
 _MOST_ECHOED_TOKENS = 2**20
-_MOST_ANSWER_LOGPROBS = 2**20
+_MOST_ANSWER_LOGPROBS = 2**19
 _MOST_ANSWER_TOKENS = 2**21  # of all the answers to one request
 
 

@@ -36,6 +36,11 @@ def json_grammar(schema: dict[str, Any]) -> str:
     return f"start: {json_rule(enforceable(schema, 'response_format'))}\n"
 
 
+def compiled_bytes(grammar: str) -> int:
+    """From measurements of llguidance on objects with many properties. Guides share it."""
+    return 200 * len(grammar)
+
+
 class Guide:
     """Follows one answer through a grammar."""
 

@@ -30,12 +30,13 @@ from haloq.worker.files.held import HeldFiles
 from haloq.worker.frontend.documents.long_documents import LongDocuments
 from haloq.worker.frontend.documents.question import prepare_request
 from haloq.worker.frontend.frontend import ContextError, Frontend
+from haloq.worker.frontend.grammar import compiled_bytes
 from haloq.worker.frontend.responses import Prepared
 from haloq.worker.memory.counters import Counters
 from haloq.worker.service import messages
 from haloq.worker.service.logs import describe_without_text, start_logging
 from haloq.worker.service.rates import record_rates
-from haloq.worker.settings import EngineSettings, logprobs_room_bytes
+from haloq.worker.settings import EngineSettings, answers_room_bytes
 
 REPORT_SECONDS = 0.25
 IDLE_SECONDS = 0.1
@@ -118,8 +119,9 @@ class _Child:
         info, running = engine.info, [prepared for _, prepared in self._running.values()]
         if sum(len(prepared.answers) for prepared in running) >= max(4 * info.max_sequences, _LEAST_ANSWERS):
             return False
-        held_bytes = sum(prepared.logprobs_bytes for prepared in running)
-        return held_bytes < logprobs_room_bytes(info.max_sequences, info.context)
+        grammars = {grammar for prepared in running for grammar in prepared.answers[0].grammars}
+        held_bytes = sum(prepared.logprobs_bytes for prepared in running) + sum(map(compiled_bytes, grammars))
+        return held_bytes < answers_room_bytes(info.max_sequences, info.context)
 
     def _take(self, engine: Engine, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:

@@ -335,3 +335,20 @@ def test_a_file_that_no_worker_has_the_context_for_fails_alone(nightly):
     long, short = read_sheet(nightly.output / outcome.output)
     assert (outcome.status, long["status"], short["status"]) == ("completed", "error", "ok")
     assert "needs a context of 5,000 tokens, and the largest worker has 1,000" in long["notes"]
+
+
+def test_results_that_left_a_full_redis_reach_the_file_after_a_crash(nightly, redis_server):
+    nightly.write(**{f"{number}.txt": f"Text {number}" for number in range(3)})
+    nightly.schedules.run_now("n")
+
+    def work_until_one_is_moved():
+        if list(nightly.output.glob(".batch_*")):
+            crash()
+        nightly.work(1)
+        redis_server.admin.config_set("maxmemory", int(1.5 * redis_server.admin.info()["used_memory"]))
+
+    with pytest.raises(CrashError):
+        nightly.finish(work_until_one_is_moved)
+    outcome = nightly.finish()
+    assert (outcome.succeeded, len(nightly.answered)) == (3, 6)
+    assert len(read_sheet(nightly.output / outcome.output)) == 3 and not list(nightly.output.glob(".batch_*"))

@@ -40,14 +40,17 @@ def test_a_response_is_packed_without_being_held_whole(asked):
 
 def test_more_log_probabilities_than_the_limit_are_refused():
     asked = {"logprobs": True, "top_logprobs": 20, "max_tokens": 2048}
-    prepare(tiny_frontend("llama"), n=24, **asked)
-    with pytest.raises(RequestError, match="1075200 log-probabilities, and the limit is 1048576"):
-        prepare(tiny_frontend("llama"), n=25, **asked)
+    prepare(tiny_frontend("llama"), n=12, **asked)
+    with pytest.raises(RequestError, match="559104 log-probabilities, and the limit is 524288"):
+        prepare(tiny_frontend("llama"), n=13, **asked)
 
 
-@pytest.mark.parametrize("label", [None, {"file": "a", "body": "a column of that name"}])
-def test_a_huge_body_is_measured_and_named_without_being_parsed(label):
-    packed = PackedRequest.of(Request("id", ENDPOINTS[1], {"prompt": [1000] * 500_000}, 7, label))
+@pytest.mark.parametrize(
+    ("body", "label"),
+    [({"prompt": [1000] * 500_000}, None), ({"messages": [{"role": "user"}] * 25_000}, {"a": 1, "body": 2})],
+)
+def test_a_huge_body_is_measured_and_named_without_being_parsed(body, label):
+    packed = PackedRequest.of(Request("id", ENDPOINTS[1], body, 7, label))
     characters, peak_bytes = peak_of(lambda: packed.long_text_characters(10**6))
     assert characters > 10**6 and peak_bytes < 2 * 2**20
     assert without_body(packed.record) == Request("id", ENDPOINTS[1], {}, 7, label)

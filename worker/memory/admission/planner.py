@@ -17,7 +17,7 @@ from haloq.worker.settings import (
     LARGEST_DEFAULT_CONTEXT,
     LIVE_TOKENS,
     EngineSettings,
-    logprobs_room_bytes,
+    answers_room_bytes,
 )
 
 # The defaults come from tests/benchmarks/simulation.py.
@@ -216,7 +216,7 @@ class _Planner:
 
     def host_scratch_bytes(self, sizes: _Sizes) -> int:
         id_bytes = _HELD_TOKEN_BYTES * sum(count * tokens for count, tokens in _typical_load(sizes))
-        id_bytes += logprobs_room_bytes(sizes.sequences, sizes.context) * self.settings.uses_tokenizer
+        id_bytes += answers_room_bytes(sizes.sequences, sizes.context) * self.settings.uses_tokenizer
         live = interlude_sizes(self.settings, sizes.sweep_tokens, sizes.sequences)
         live_bytes = self.needs.host_scratch_bytes(live[0]) if live else 0
         return self.needs.host_scratch_bytes(max(sizes.sweep_tokens, sizes.sequences)) + id_bytes + live_bytes
