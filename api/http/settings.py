@@ -1,6 +1,7 @@
 """How a server is set up."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from haloq.api.store.batches import KEEP_SECONDS
 
@@ -14,3 +15,4 @@ class ServerSettings:
     # Scripts hard-code `24h`, and our batches take days. So a window ends nothing unless this is set.
     enforce_windows: bool = False
     most_live_calls: int = 64  # on all the servers of one Redis together
+    upload_folder: Path = field(kw_only=True)  # for the files that are dropped on the page

@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 
 from haloq.api.wire.fields import Fields
 
+CONTEXT_CHARACTERS = 240  # of the source on each side of a quote
+
 
 class Span(Fields):
     """Characters of the last message's text parts, counted as if those were joined with nothing between."""

@@ -5,6 +5,7 @@ import re
 import tempfile
 from dataclasses import fields, is_dataclass
 from importlib import resources
+from pathlib import Path
 
 import haloq.api
 from haloq.api.http.app import create_app
@@ -56,7 +57,8 @@ def python_names():
 
 def route_names():
     with tempfile.TemporaryDirectory() as empty:
-        paths = create_app(ServerSettings(f"unix://{empty}/no-redis")).openapi()["paths"]
+        settings = ServerSettings(f"unix://{empty}/no-redis", upload_folder=Path(empty))
+        paths = create_app(settings).openapi()["paths"]
     yield from (f"route {method.upper()} {path}" for path, methods in paths.items() for method in methods)
     yield from (f"route GET {path}" for path in PATHS)
 

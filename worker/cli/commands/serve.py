@@ -14,7 +14,7 @@ from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import require_engine, setting
 from haloq.worker.cli.service_options import Keep, WebhookOptions, warn_about
 from haloq.worker.cli.units import parse_duration, parse_size
-from haloq.worker.files.folders import box_redis_url
+from haloq.worker.files.folders import box_redis_url, home_folder
 
 if TYPE_CHECKING:
     from socket import socket
@@ -49,7 +49,7 @@ def serve(
         bool, setting("enforce-windows", "Expire a batch when its completion_window ends.")
     ] = False,
 ) -> None:
-    """Serve OpenAI's API: live calls, files and batches.
+    """Serve OpenAI's API (live calls, files and batches) and a web page.
 
     With --model it also runs a worker, which takes the options of `haloq worker`, and if need be a Redis.
     """
@@ -86,9 +86,17 @@ def serve(
             worker = stack.enter_context(closing(BoxWorker(redis, worker_arguments)))
             worker.wait_until_known()
             chores.append(worker.tend)
-        settings = ServerSettings(redis, api_key, upload_bytes, keep_seconds, enforce_windows, max_live_calls)
+        settings = ServerSettings(
+            redis,
+            api_key,
+            upload_bytes,
+            keep_seconds,
+            enforce_windows,
+            max_live_calls,
+            upload_folder=home_folder() / "uploads",
+        )
         application = MonitoredServer(create_app(settings), redis)
-        logging.getLogger(__name__).info("serving %s/v1", url)
+        logging.getLogger(__name__).info("serving %s/v1 and the page at %s/", url, url)
         _run(application, listener, chores)
 
 
