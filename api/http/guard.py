@@ -102,7 +102,7 @@ class Guard:
             ):
                 return None
             return error_response(401, "the API key is missing or wrong", "invalid_api_key")
-        # Without a key we serve this machine's programs and our own page, and no other that is open beside it.
+        # Without a key we serve this machine's programs and our own page, and no other page.
         # A name that another site has pointed at this machine fails as the host.
         host = headers.get("host", "")
         is_local = is_loopback(host) or is_loopback(host.rpartition(":")[0])

@@ -149,6 +149,7 @@ class Batches:
             requests_per_second=_rate(fields, counts, float(now)),
             started_at=_time(fields, "started_at"),
             finished_at=_time(fields, "finished_at"),
+            retried_at=_time(fields, "resumed_at"),
             deadline=_time(fields, "deadline"),
             metadata=details["metadata"],
             origin=details["origin"],
@@ -191,14 +192,13 @@ class Batches:
         Raises `IncompleteError` after the last, if any is missing. `elsewhere` has those that left Redis.
         """
         batch = self.status(batch_id)
-        ended = Failure(f"batch_{batch.status}", f"not run, because the batch was {batch.status}")
         found, has_unfinished = 0, batch.finished and batch.unfinished > 0
         for page in self._pages(batch, "unanswered" if has_unfinished else None):
             for position, stored, request in page:
                 if stored := stored or elsewhere(position):
                     result = records.unpack_result(stored)
                 elif request:
-                    result = records.unfinished_result(request, ended)
+                    result = _not_run(batch, request)
                 else:
                     continue
                 if kind is None or (result.failure is None) == (kind == "output"):
@@ -211,6 +211,20 @@ class Batches:
                 f"{expected - found:,} of {expected:,} results of {batch_id} are missing: "
                 + _why_missing(self.status(batch_id))
             )
+
+    def results_at(self, batch: Batch, positions: Sequence[int]) -> Iterator[tuple[int, Result]]:
+        """As `results`, but of chosen lines, and silent about those that have none."""
+        first, requests = 0, "unanswered" if batch.finished else None
+        while chosen := list(positions[first : first + _PAGE]):
+            reply = self.connection.run(
+                "read", batch=batch.id, positions=chosen, bytes=_PAGE_BYTES, requests=requests
+            )
+            if reply is None:
+                raise NotFoundError(f"{batch.id} was deleted, or expired, while it was being read")
+            for position, stored, request in reply[1]:
+                if stored or request:
+                    yield position, records.unpack_result(stored) if stored else _not_run(batch, request)
+            first += len(reply[1])
 
     def peek_results(self, batch_id: str) -> dict[int, bytes]:
         """Some stored results by position, for one who keeps them elsewhere and then discards them."""
@@ -293,6 +307,11 @@ class Batches:
 def check_keep_seconds(keep_seconds: float) -> None:
     if not 1 <= keep_seconds <= 3650 * 86400:
         raise HaloqError("a finished batch is kept for between 1 second and 3650 days")
+
+
+def _not_run(batch: Batch, request: bytes) -> Result:
+    ended = Failure(f"batch_{batch.status}", f"not run, because the batch was {batch.status}")
+    return records.unfinished_result(request, ended)
 
 
 def _why_missing(batch: Batch) -> str:

@@ -145,6 +145,7 @@ class Batch:
     prefill: Prefill | None = None
     store_problem: str | None = None  # why Redis takes no writes
     moved_to: str | None = None  # the file that took its results when they outgrew Redis
+    retried_at: float | None = None
 
     @property
     def finished(self) -> bool:

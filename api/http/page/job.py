@@ -110,6 +110,6 @@ class Job(_Form):
     def warnings(self) -> list[str]:
         columns = [] if self.is_table else [n for each in self.questions for n in placeholders(each.prompt)]
         return [
-            f"{{{name[:80]}}} went to the model as it stands, since only a table that is given alone has columns"
+            f"{{{name[:80]}}} goes to the model as it stands: only a table that is given alone has columns"
             for name in dict.fromkeys(columns)
         ]

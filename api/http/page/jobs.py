@@ -1,4 +1,4 @@
-"""The page's jobs. Each is kept beside its uploads for as long as its batch is, so a restart goes on with it."""
+"""The page's jobs. Each is kept beside its uploads as long as its batch is, and outlasts a restart."""
 
 import logging
 import threading

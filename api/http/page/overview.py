@@ -50,6 +50,9 @@ def batch_view(batch: Batch, workers: Sequence[Worker], jobs: Jobs) -> Json:
         notes.append(reason)
     if batch.finished and total > batch.total:
         notes.append(f"it ended before all was read, so {total - batch.total:,} requests are not listed")
+    if batch.moved_to:
+        notes.append(f"its results outgrew Redis, and were moved to {batch.moved_to}")
+    notes += [f"its {kind} file was deleted, with those results" for kind in batch.discarded]
     has_job, seconds_left = bool(page) and jobs.has(batch), batch.seconds_left
     if page and not batch.sealed and batch.running and batch.requests_per_second:
         seconds_left = (total - batch.counts.done) / batch.requests_per_second

@@ -169,7 +169,7 @@ class Quoting:
     def _entry(self, value: Value, passage: Passage | None) -> Json:
         if passage:
             place = passage.span.model_dump(exclude_none=True) | {"start": passage.start, "end": passage.end}
-            return {"quote": self._passages.text_of(passage)} | place
+            return {"quote": self._passages.text_of(passage)} | place | self._passages.around(passage)
         if self._has_images and not value.says_nothing:
             return {"note": PERHAPS_FROM_IMAGE if any(self._candidates) else FROM_IMAGE}
         return {}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from haloq.api.wire.evidence import Span
+from haloq.api.wire.evidence import CONTEXT_CHARACTERS, Span
 from haloq.worker.frontend.evidence.numbers import Figures, Stated
 from haloq.worker.frontend.evidence.values import Claim
 
@@ -40,6 +40,13 @@ class Passages:
 
     def text_of(self, passage: Passage) -> str:
         return self.text[passage.start : passage.end]
+
+    def around(self, passage: Passage) -> dict[str, str]:
+        """The text on each side, within its page. A row's result holds its cells already."""
+        span = passage.span
+        before = self.text[max(span.start, passage.start - CONTEXT_CHARACTERS) : passage.start]
+        after = self.text[passage.end : min(span.end, passage.end + CONTEXT_CHARACTERS)]
+        return {} if span.column else {"before": before, "after": after}
 
     def within(self, start: int, end: int) -> list[Passage]:
         """Those that begin there."""
