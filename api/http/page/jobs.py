@@ -106,7 +106,7 @@ class Jobs:
                 if self._uploads.folder.is_dir():
                     self._resume_abandoned()
                     if time.monotonic() >= sweep_at:
-                        self._sweep()
+                        self.sweep()
                         sweep_at = time.monotonic() + _SWEEP_SECONDS
             except HaloqError:
                 continue  # Redis is down or all feeders are busy, which the page says
@@ -118,7 +118,8 @@ class Jobs:
             if not batch.sealed and self.has(batch) and not self.feed_of(batch.id):
                 self.resume(batch)
 
-    def _sweep(self) -> None:
+    def sweep(self) -> None:
+        """Removes the files that no batch has had for a day."""
         for batch_id, job in self._stored():
             with suppress(NotFoundError):
                 self._batches.status(batch_id)

@@ -72,7 +72,7 @@ function workerItem(worker) {
   const { memory_bytes: all, headroom_bytes: free } = worker;
   const details = joined(
     worker.id,
-    worker.backend,
+    worker.backend?.split(" (")[0],
     worker.requests && `${count(worker.requests, "request")} in hand`,
     worker.state === "working" &&
       `reads ${rate(worker.prompt_tokens_per_second)} and writes ${rate(worker.output_tokens_per_second)} tokens/s`,

@@ -1,0 +1,176 @@
+"""The web page in Chromium, on a box with a real worker."""
+
+import functools
+import re
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import openpyxl
+from playwright.sync_api import expect
+
+from support.documents import write_pdf
+from support.page import MARKUP, PageRoutes, answered_table
+from support.service import chat_lines, store_of, wait_until
+
+DROP = """([name, text]) => {
+    const dataTransfer = new DataTransfer();
+    dataTransfer.items.add(new File([text], name));
+    document.querySelector(".drop").dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
+}"""
+
+
+def press(tab, name):
+    tab.get_by_role("button", name=name).click()
+
+
+def wait_for_status(tab, status):
+    expect(tab.locator(".title .badge")).to_have_text(status)
+    return tab.url.partition("?")[0].rpartition("/")[2]
+
+
+def fits_the_screen(tab):
+    return tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_files_become_a_sample_a_whole_run_and_a_workbook(tab, box, tmp_path):
+    texts = {f"{n}.txt": f"Order {n} 🚢 is here.\nState: {MARKUP} or late.\nThank you." for n in range(6)}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    write_pdf(tmp_path / "locked.pdf", "Lease", password="secret")
+    tab.goto(box.url)
+    tab.get_by_role("link", name="Ask about files").click()
+    tab.get_by_role("textbox", name="Question").fill("What is the order's state?")
+    press(tab, "Try a sample")
+    expect(tab.get_by_text("Add a file first.")).to_be_visible()
+    tab.locator("input[type=file]").set_input_files([tmp_path / name for name in [*texts, "locked.pdf"]])
+    tab.evaluate(DROP, [f"{MARKUP}.txt", texts["0.txt"]])
+    for name in ("state", "again"):
+        press(tab, "Add a field")
+        tab.keyboard.type(name)
+        tab.get_by_label("Type").last.select_option("choice")
+        tab.get_by_label("Choices").last.fill(f"{MARKUP}, late")
+    expect(tab.get_by_text("8 files")).to_be_visible()
+    tab.reload()
+    press(tab, "Try a sample")
+    sample_id = wait_for_status(tab, "completed")
+    expect(tab.locator("tbody tr")).to_have_count(5)
+
+    press(tab, "Run all")
+    expect(tab.locator("tbody tr")).to_have_count(8)
+    results = list(box.client.results(wait_for_status(tab, "completed")))
+    assert [result.body for result in results[:5]] == [each.body for each in box.client.results(sample_id)]
+    expect(tab.locator("tbody th").last).to_have_text(f"{MARKUP}.txt")
+    quoted = [
+        (row, column, entry["quote"])
+        for row, result in enumerate(results[:6])
+        for column, entry in enumerate(result.body["evidence"].values())
+        if entry["quote"]
+    ]
+    row, column, quote = quoted[0]
+    tab.locator("tbody tr").nth(row).locator("td").nth(column).click()
+    expect(tab.locator("aside mark")).to_have_text(quote)
+    expect(tab.locator("aside blockquote")).to_have_text(texts[f"{row}.txt"])
+    assert tab.locator("main img").count() == 0
+
+    press(tab, "Failed 1")
+    expect(tab.locator("tbody tr")).to_have_text([re.compile(r"locked\.pdf.*encrypted")])
+    with tab.expect_download() as download:
+        press(tab, "Download workbook")
+    download.value.save_as(tmp_path / "answers.xlsx")
+    header, *rows = openpyxl.load_workbook(tmp_path / "answers.xlsx").active.values
+    assert header[:3] == ("file", "state", "state.quote")
+    assert [cells[0] for cells in rows] == [*texts, "locked.pdf", f"{MARKUP}.txt"]
+    assert rows[row][2 + 4 * column] == quote
+
+    tab.once("dialog", lambda dialog: dialog.accept())
+    press(tab, "Delete")
+    expect(tab.get_by_role("heading", name="Overview")).to_be_visible()
+    assert [batch.id for batch in box.client.batches() if batch.source == "web page"] == [sample_id]
+
+
+def test_the_overview_updates_itself_and_a_batch_is_cancelled_and_retried(tab, box, tmp_path):
+    tab.goto(box.url)
+    workers = tab.get_by_role("region", name="Workers")
+    expect(workers).to_contain_text("memory is free")
+    expect(tab.get_by_text("No schedules")).to_be_visible()
+    tab.get_by_role("link", name="Ask about files").focus()
+    box.client.pause()
+    expect(workers.locator(".badge")).to_have_text("paused")
+    box.client.submit(chat_lines(3), label=MARKUP)
+    places = [tmp_path, "--prompt", "Why?", "--output", tmp_path / "out"]
+    box.haloq("schedule", "add", "nightly", *places, "--cron", "0 2 * * *", "--redis", box.redis_url)
+    expect(tab.get_by_role("region", name="Schedules")).to_contain_text("No scheduler is running for it")
+    expect(tab.get_by_role("link", name="Ask about files")).to_be_focused()
+    tab.get_by_role("link", name=MARKUP).click()
+    wait_for_status(tab, "waiting")
+    expect(tab.locator(".notice")).to_contain_text("paused")
+    press(tab, "Cancel")
+    wait_for_status(tab, "cancelled")
+    expect(tab.locator("tbody .badge")).to_have_text(["error"] * 3)
+    box.client.resume()
+    press(tab, "Retry")
+    assert box.client.status(wait_for_status(tab, "completed")).counts.succeeded == 3
+    expect(tab.get_by_role("button", name="Failed 0")).to_be_visible()
+
+
+def test_results_are_read_by_keyboard_and_on_a_phone(tab, box):
+    batch_id = answered_table(store_of(box.client), 120)
+    tab.set_viewport_size({"width": 360, "height": 700})
+    tab.goto(f"{box.url}#/batches/{batch_id}")
+    tab.get_by_role("button", name="Next page").press("Enter")
+    expect(tab.locator("tbody th").first).to_have_text("51")
+    for key in ("Tab", "Tab", "ArrowDown", "ArrowRight", "Enter"):
+        tab.keyboard.press(key)
+    expect(tab.locator("aside mark")).to_have_text("The total is 52.")
+    expect(tab.locator("aside mark")).to_be_in_viewport()
+    expect(tab.locator("aside .answer")).to_have_text(f"52 {MARKUP}")
+    assert fits_the_screen(tab) and tab.locator("main img").count() == 0
+    tab.keyboard.press("Escape")
+    expect(tab.locator("aside")).to_be_hidden()
+    expect(tab.locator(":focus")).to_contain_text(f"52 {MARKUP}")
+    press(tab, "Least confident")
+    expect(tab.locator("tbody small").first).to_have_text("0.00")
+    box.client.delete(batch_id)
+    expect(tab.get_by_text("This batch is not here")).to_be_visible()
+    for name, heading in [("Ask", "Ask about files"), ("Overview", "Overview")]:
+        tab.get_by_role("link", name=name, exact=True).click()
+        expect(tab.get_by_role("heading", name=heading)).to_be_visible()
+        assert fits_the_screen(tab)
+
+
+def test_a_key_is_asked_for_and_an_outage_is_told(tab, box):
+    server, base_url = box.haloq.server(box.redis_url, env={"HALOQ_API_KEY": "s3cret"})
+    routes = PageRoutes(base_url)
+    assert routes.send("GET", "/page/overview").status == 401
+    tab.goto(routes.url)
+    for key, shown in [("guess", "That is not the key."), ("s3cret", "memory is free")]:
+        tab.get_by_label("Key").fill(key)
+        tab.keyboard.press("Enter")
+        expect(tab.get_by_text(shown)).to_be_visible()
+    assert tab.context.cookies() == []
+    server.kill()
+    expect(tab.get_by_role("alert")).to_contain_text("The server cannot be reached")
+
+
+def test_another_site_s_page_reads_and_changes_nothing(tab, box, tmp_path):
+    batch = box.client.submit(chat_lines(1, model="one that nobody serves"))
+    (tmp_path / "index.html").write_text(f'<iframe src="{box.url}"></iframe>')
+    attempts = """async ([url, id]) => {
+        const outcome = (path, options) => fetch(url + path, options).then((got) => got.type, () => "refused");
+        return [
+            await outcome("page/overview"),
+            await outcome("page/overview", {headers: {"x-haloq-page": "1"}}),
+            await outcome(`page/batches/${id}/cancel`, {method: "POST", headers: {"x-haloq-page": "1"}}),
+            await outcome(`page/batches/${id}/cancel`, {method: "POST", mode: "no-cors"}),
+            await outcome(`v1/batches/${id}/cancel`, {method: "POST", mode: "no-cors"}),
+        ];
+    }"""
+    files = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), files) as other:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        tab.goto(f"http://127.0.0.1:{other.server_port}/")
+        outcomes = tab.evaluate(attempts, [box.url, batch.id])
+        other.shutdown()
+    assert outcomes == ["refused"] * 5
+    assert box.client.status(batch.id).status == "in_progress"
+    wait_until(lambda: tab.frames[1].url.startswith("chrome-error:"))
