@@ -67,7 +67,7 @@ def test_files_become_a_sample_a_whole_run_and_a_workbook(tab, box, tmp_path):
         if entry["quote"]
     ]
     row, column, quote = quoted[0]
-    tab.locator("tbody tr").nth(row).locator("td").nth(column).click()
+    tab.locator("tbody tr").nth(row).locator("td").nth(1 + column).click()
     expect(tab.locator("aside mark")).to_have_text(quote)
     expect(tab.locator("aside blockquote")).to_have_text(texts[f"{row}.txt"])
     assert tab.locator("main img").count() == 0
@@ -119,7 +119,7 @@ def test_results_are_read_by_keyboard_and_on_a_phone(tab, box):
     tab.goto(f"{box.url}#/batches/{batch_id}")
     tab.get_by_role("button", name="Next page").press("Enter")
     expect(tab.locator("tbody th").first).to_have_text("51")
-    for key in ("Tab", "Tab", "ArrowDown", "ArrowRight", "Enter"):
+    for key in ("Tab", "Tab", "ArrowDown", "ArrowRight", "ArrowRight", "Enter"):
         tab.keyboard.press(key)
     expect(tab.locator("aside mark")).to_have_text("The total is 52.")
     expect(tab.locator("aside mark")).to_be_in_viewport()

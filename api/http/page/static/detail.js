@@ -3,7 +3,7 @@
 import { h, update } from "./dom.js";
 import { joined, sentence } from "./format.js";
 import { badge, notice } from "./parts.js";
-import { confidenceText } from "./results.js";
+import { confidenceText, FIRST_FIELD } from "./results.js";
 import { call } from "./server.js";
 
 export function detailPanel(batchPath, close) {
@@ -24,7 +24,9 @@ export function detailPanel(batchPath, close) {
     const closer = h("button.quiet", { "aria-label": "Close", onclick: close }, "×");
     update(element, h("div.heading", h("div", h("h2", title), h("p.muted", subject)), closer), content);
     element.hidden = false;
-    element.querySelector("mark")?.scrollIntoView({ block: "nearest" });
+    const mark = element.querySelector("mark");
+    const room = mark && Math.max(0, mark.parentElement.clientHeight - mark.offsetHeight);
+    mark?.parentElement.scrollTo({ top: mark.offsetTop - room / 2 });
   }
 
   function hide() {
@@ -36,9 +38,9 @@ export function detailPanel(batchPath, close) {
 }
 
 function contentOf(table, row, column) {
-  const field = row.fields[column - 1];
-  const input = column - 1 - row.fields.length;
-  if (field) return [table.fields[column - 1].name, answer(field, row)];
+  const field = row.fields[column - FIRST_FIELD];
+  const input = column - FIRST_FIELD - row.fields.length;
+  if (field) return [table.fields[column - FIRST_FIELD].name, answer(field, row)];
   if (input in row.inputs) return [table.inputs[input], h("p.text", { dir: "auto" }, row.inputs[input])];
   const notes = row.notes.map((note) => h("p.text", sentence(note)));
   return ["Status", h("p", badge(row.status)), notes.length ? notes : h("p.muted", "This row has no notes.")];
@@ -65,6 +67,10 @@ function quote({ has_evidence, before, quote, after, page, attachment, column, n
   return h(
     "figure",
     h("figcaption.muted", place),
-    h("blockquote.text", { dir: "auto" }, before, h("mark", quote), after),
+    h("blockquote.text", { dir: "auto" }, tight(before), h("mark", quote), tight(after)),
   );
+}
+
+function tight(text) {
+  return text.replace(/\n\s*\n/g, "\n");
 }

@@ -1,4 +1,4 @@
-// One page of a batch's results. Column 0 is the row's key, and its fields and inputs follow.
+// One page of a batch's results. A row's cells are its key, status, fields, inputs and notes.
 
 import { h } from "./dom.js";
 import { count } from "./format.js";
@@ -10,6 +10,8 @@ export const FILTERS = {
   flagged: "Flagged",
   least_confident: "Least confident",
 };
+
+export const FIRST_FIELD = 2;
 
 const IF_NONE = {
   all: ["No results yet", "They appear here as the workers finish them."],
@@ -100,24 +102,31 @@ function grid(table, view, open) {
       return h(
         "td",
         { "data-number": isNumber(at), "data-flagged": is_flagged },
-        button(1 + at, value, flag, figure),
+        button(FIRST_FIELD + at, value, flag, figure),
       );
     };
     const input = (text, at) =>
-      h("td.muted", button(1 + row.fields.length + at, h("span.value", text || "–")));
-    const last = 1 + row.fields.length + row.inputs.length;
+      h("td.muted", button(FIRST_FIELD + row.fields.length + at, h("span.value", text || "–")));
+    const last = FIRST_FIELD + row.fields.length + row.inputs.length;
     return h(
       "tr",
       { "data-key": row.position },
       h("th", { scope: "row" }, button(0, h("span.value", row.key || "–"))),
+      h("td", button(1, badge(row.status))),
       row.fields.map(field),
       row.inputs.map(input),
-      h("td.status", button(last, badge(row.status), h("span.value.muted", row.note))),
+      h("td.notes", button(last, row.note ? h("span.muted", row.note) : h("span.unseen", "none"))),
     );
   }
 
   const heading = (name, isRight) => h("th", { scope: "col", "data-number": isRight }, name);
   const fields = table.fields.map(({ name }, at) => heading(name, isNumber(at)));
-  const headings = [heading(table.key), fields, table.inputs.map((name) => heading(name)), heading("status")];
+  const headings = [
+    heading(table.key),
+    heading("status"),
+    fields,
+    table.inputs.map((name) => heading(name)),
+    heading("notes"),
+  ];
   return h("table", h("thead", h("tr", headings)), h("tbody", table.rows.map(rowOf)));
 }
