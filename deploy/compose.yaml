@@ -71,6 +71,8 @@ services:
       HALOQ_REDIS: *redis-url
       HALOQ_API_KEY: ${HALOQ_API_KEY:?run ./configure}
       HALOQ_HOST: ${HALOQ_HOST:-127.0.0.1}
+    volumes:
+      - server:/var/lib/haloq  # the files that are dropped on the page
     healthcheck:
       test: [CMD, curl, --fail, --silent, "http://127.0.0.1:8000/ready"]
       start_period: 1m
@@ -121,4 +123,4 @@ services:
 secrets:
   api-key: {environment: HALOQ_API_KEY}
 
-volumes: {redis: {}, worker: {}, scheduler: {}, prometheus: {}, grafana: {}}
+volumes: {redis: {}, worker: {}, server: {}, scheduler: {}, prometheus: {}, grafana: {}}

@@ -84,6 +84,7 @@ def test_a_client_needs_no_compiler_and_has_the_data_files(
         "monitoring/grafana/haloq.json",
         "monitoring/prometheus/alerts.yml",
         "api/store/scripts/claim.lua",
+        "api/http/page/static/main.js",
     ]
     assert {f"haloq/{name}" for name in data} <= shipped
 

@@ -6,8 +6,12 @@ import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import openpyxl
+import pytest
 from playwright.sync_api import expect
 
+from haloq.api.sources.questions import Asking, Question
+from haloq.api.sources.recipe import Recipe
+from haloq.api.sources.submission import create_batch, feed_batch
 from support.documents import write_pdf
 from support.page import MARKUP, PageRoutes, answered_table
 from support.service import chat_lines, store_of, wait_until
@@ -33,7 +37,7 @@ def fits_the_screen(tab):
 
 
 def test_files_become_a_sample_a_whole_run_and_a_workbook(tab, box, tmp_path):
-    texts = {f"{n}.txt": f"Order {n} 🚢 is here.\nState: {MARKUP} or late.\nThank you." for n in range(6)}
+    texts = {f"{n}.txt": f"Order {n} is late." for n in range(6)}
     for name, text in texts.items():
         (tmp_path / name).write_text(text)
     write_pdf(tmp_path / "locked.pdf", "Lease", password="secret")
@@ -44,11 +48,10 @@ def test_files_become_a_sample_a_whole_run_and_a_workbook(tab, box, tmp_path):
     expect(tab.get_by_text("Add a file first.")).to_be_visible()
     tab.locator("input[type=file]").set_input_files([tmp_path / name for name in [*texts, "locked.pdf"]])
     tab.evaluate(DROP, [f"{MARKUP}.txt", texts["0.txt"]])
-    for name in ("state", "again"):
-        press(tab, "Add a field")
-        tab.keyboard.type(name)
-        tab.get_by_label("Type").last.select_option("choice")
-        tab.get_by_label("Choices").last.fill(f"{MARKUP}, late")
+    press(tab, "Add a field")
+    tab.keyboard.type("state")
+    tab.get_by_label("Type").select_option("choice")
+    tab.get_by_label("Choices").fill("early, late")
     expect(tab.get_by_text("8 files")).to_be_visible()
     tab.reload()
     press(tab, "Try a sample")
@@ -60,16 +63,6 @@ def test_files_become_a_sample_a_whole_run_and_a_workbook(tab, box, tmp_path):
     results = list(box.client.results(wait_for_status(tab, "completed")))
     assert [result.body for result in results[:5]] == [each.body for each in box.client.results(sample_id)]
     expect(tab.locator("tbody th").last).to_have_text(f"{MARKUP}.txt")
-    quoted = [
-        (row, column, entry["quote"])
-        for row, result in enumerate(results[:6])
-        for column, entry in enumerate(result.body["evidence"].values())
-        if entry["quote"]
-    ]
-    row, column, quote = quoted[0]
-    tab.locator("tbody tr").nth(row).locator("td").nth(1 + column).click()
-    expect(tab.locator("aside mark")).to_have_text(quote)
-    expect(tab.locator("aside blockquote")).to_have_text(texts[f"{row}.txt"])
     assert tab.locator("main img").count() == 0
 
     press(tab, "Failed 1")
@@ -80,12 +73,29 @@ def test_files_become_a_sample_a_whole_run_and_a_workbook(tab, box, tmp_path):
     header, *rows = openpyxl.load_workbook(tmp_path / "answers.xlsx").active.values
     assert header[:3] == ("file", "state", "state.quote")
     assert [cells[0] for cells in rows] == [*texts, "locked.pdf", f"{MARKUP}.txt"]
-    assert rows[row][2 + 4 * column] == quote
+    assert [cells[4] for cells in rows[:6]] == [
+        pytest.approx(result.body["evidence"]["state"]["confidence"]) for result in results[:6]
+    ]
 
     tab.once("dialog", lambda dialog: dialog.accept())
     press(tab, "Delete")
     expect(tab.get_by_role("heading", name="Overview")).to_be_visible()
     assert [batch.id for batch in box.client.batches() if batch.source == "web page"] == [sample_id]
+
+
+def test_a_click_shows_a_quote_in_the_text_around_it_however_the_batch_came(tab, box, tmp_path):
+    """The weights are random, so the schema allows one value."""
+    quote = f"The total is 1,250.00 {MARKUP}"
+    (tmp_path / "bill.txt").write_text(text := f"Order 🚢 {MARKUP}\n{quote}\nThank you.")
+    questions = [Question("total", "What is owed?", {"const": 1250})]
+    source = Recipe([str(tmp_path)], questions, Asking(evidence=True)).open()
+    batch = create_batch(store_of(box.client), source)
+    feed_batch(store_of(box.client), batch.id, source)
+    tab.goto(f"{box.url}#/batches/{batch.id}")
+    tab.locator("td").get_by_text("1250", exact=True).click()
+    expect(tab.locator("aside mark")).to_have_text(quote)
+    expect(tab.locator("aside blockquote")).to_have_text(text)
+    assert tab.locator("main img").count() == 0
 
 
 def test_the_overview_updates_itself_and_a_batch_is_cancelled_and_retried(tab, box, tmp_path):

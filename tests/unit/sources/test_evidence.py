@@ -194,6 +194,8 @@ def test_a_quote_has_its_page_in_a_whole_or_a_split_document(model, tmp_path, fi
     (row,), results = ask()
     assert ("split" in results[0].body) == (filler_pages > 1)
     assert (row["total.quote"], row["total.page"]) == ("The total is 1,250.00 euros.", str(filler_pages + 1))
+    entry = next(iter(results[0].body["evidence"].values()))
+    assert (entry["before"].strip(), entry["after"].strip()) == ("Thank you.", "")
     assert 0 <= float(row["total.confidence"]) <= 1 and (row["buyer.quote"], row["buyer.page"]) == ("", "")
     assert row["status"] in ("flagged", "cut off") and "fee: it states a number that" in row["notes"]
     assert row["notes"].count("it states a number") == 1
