@@ -106,7 +106,7 @@ def page_routes(settings: ServerSettings, batches: Batches) -> APIRouter:
         return {}
 
     @router.get("/batches/{batch_id}/results.{form}")
-    def download(batch_id: str, form: Literal["xlsx", "csv", "jsonl"]) -> StreamingResponse:
+    def download(batch_id: str, form: Literal["xlsx", "csv"]) -> StreamingResponse:
         """Written whole first, so that a failure is an error and never a short file."""
         batch = find(batch_id)
         try:

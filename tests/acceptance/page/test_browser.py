@@ -16,11 +16,15 @@ from support.documents import write_pdf
 from support.page import MARKUP, PageRoutes, answered_table
 from support.service import chat_lines, store_of, wait_until
 
-DROP = """([name, text]) => {
-    const dataTransfer = new DataTransfer();
-    dataTransfer.items.add(new File([text], name));
-    document.querySelector(".drop").dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
-}"""
+
+def drop(tab, path):
+    place = tab.locator(".drop").bounding_box()
+    drag = {"items": [], "files": [str(path)], "dragOperationsMask": 1}
+    session = tab.context.new_cdp_session(tab)
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send(
+            "Input.dispatchDragEvent", {"type": kind, "x": place["x"] + 9, "y": place["y"] + 9, "data": drag}
+        )
 
 
 def press(tab, name):
@@ -37,32 +41,34 @@ def fits_the_screen(tab):
 
 
 def test_files_become_a_sample_a_whole_run_and_a_workbook(tab, box, tmp_path):
-    texts = {f"{n}.txt": f"Order {n} is late." for n in range(6)}
-    for name, text in texts.items():
-        (tmp_path / name).write_text(text)
+    names = [*(f"orders/{n}.txt" for n in range(5)), "orders/old/<img src=x>.txt"]
+    (tmp_path / "orders/old").mkdir(parents=True)
+    for name in [*names, "orders/.DS_Store"]:
+        (tmp_path / name).write_text(f"{name} is late.")
     write_pdf(tmp_path / "locked.pdf", "Lease", password="secret")
     tab.goto(box.url)
     tab.get_by_role("link", name="Ask about files").click()
     tab.get_by_role("textbox", name="Question").fill("What is the order's state?")
     press(tab, "Try a sample")
     expect(tab.get_by_text("Add a file first.")).to_be_visible()
-    tab.locator("input[type=file]").set_input_files([tmp_path / name for name in [*texts, "locked.pdf"]])
-    tab.evaluate(DROP, [f"{MARKUP}.txt", texts["0.txt"]])
+    drop(tab, tmp_path / "orders")
+    expect(tab.get_by_text("6 files")).to_be_visible()
+    tab.locator("input[type=file]").set_input_files(tmp_path / "locked.pdf")
     press(tab, "Add a field")
     tab.keyboard.type("state")
     tab.get_by_label("Type").select_option("choice")
     tab.get_by_label("Choices").fill("early, late")
-    expect(tab.get_by_text("8 files")).to_be_visible()
+    expect(tab.get_by_text("7 files")).to_be_visible()
     tab.reload()
     press(tab, "Try a sample")
     sample_id = wait_for_status(tab, "completed")
     expect(tab.locator("tbody tr")).to_have_count(5)
 
     press(tab, "Run all")
-    expect(tab.locator("tbody tr")).to_have_count(8)
+    expect(tab.locator("tbody tr")).to_have_count(7)
     results = list(box.client.results(wait_for_status(tab, "completed")))
     assert [result.body for result in results[:5]] == [each.body for each in box.client.results(sample_id)]
-    expect(tab.locator("tbody th").last).to_have_text(f"{MARKUP}.txt")
+    expect(tab.locator("tbody th")).to_have_text([*names, "locked.pdf"])
     assert tab.locator("main img").count() == 0
 
     press(tab, "Failed 1")
@@ -72,7 +78,7 @@ def test_files_become_a_sample_a_whole_run_and_a_workbook(tab, box, tmp_path):
     download.value.save_as(tmp_path / "answers.xlsx")
     header, *rows = openpyxl.load_workbook(tmp_path / "answers.xlsx").active.values
     assert header[:3] == ("file", "state", "state.quote")
-    assert [cells[0] for cells in rows] == [*texts, "locked.pdf", f"{MARKUP}.txt"]
+    assert [cells[0] for cells in rows] == [*names, "locked.pdf"]
     assert [cells[4] for cells in rows[:6]] == [
         pytest.approx(result.body["evidence"]["state"]["confidence"]) for result in results[:6]
     ]
@@ -166,7 +172,7 @@ def test_another_site_s_page_reads_and_changes_nothing(tab, box, tmp_path):
     batch = box.client.submit(chat_lines(1, model="one that nobody serves"))
     (tmp_path / "index.html").write_text(f'<iframe src="{box.url}"></iframe>')
     attempts = """async ([url, id]) => {
-        const outcome = (path, options) => fetch(url + path, options).then((got) => got.type, () => "refused");
+        const outcome = (path, how) => fetch(url + path, how).then((got) => got.type, () => "refused");
         return [
             await outcome("page/overview"),
             await outcome("page/overview", {headers: {"x-haloq-page": "1"}}),

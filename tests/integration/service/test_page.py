@@ -223,6 +223,13 @@ def test_the_table_follows_results_as_they_come_and_as_a_retry_changes_them(page
     assert "nothing here can run again" in page("POST", f"batches/{batch_id}/retry", status=400)
 
 
+def test_text_that_is_not_whole_unicode_is_shown_too(page, client):
+    batch_id = client.submit(chat_lines(1), label="half \ud83d").id
+    answer(client, 1, text="half \ud83d")
+    assert page.table(batch_id)["rows"][0]["fields"][0]["text"] == "half \ud83d"
+    assert page("GET", "overview")["batches"][0]["title"] == "half \ud83d"
+
+
 def test_a_page_of_a_large_batch_reads_only_its_own_rows(page, client, redis_server):
     batch_id = answered_table(store_of(client), 3000)
     page.table(batch_id)
