@@ -1,4 +1,4 @@
-# The whole service on one Strix Halo. Write .env with ./configure first: see docs/install.md.
+# The whole service on one Strix Halo. Write .env with ./configure first: see docs/guides/install.md.
 #
 # Every service shares the host's network and listens on loopback only. So no published port can slip past
 # the host's firewall, and the worker sees that Redis is on its machine and leaves it room in the memory plan.

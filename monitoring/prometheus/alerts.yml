@@ -1,4 +1,4 @@
-# docs/monitoring.md gives the remedy for each alert. Every process exports the queue, hence the `max`.
+# docs/reference/monitoring.md gives the remedy for each alert. Every process exports the queue, hence the `max`.
 groups:
   - name: haloq-memory
     rules:

@@ -1,1 +1,1 @@
-"""A stand-in for a Strix Halo and its HIP runtime. docs/gpu-testing.md describes it."""
+"""A stand-in for a Strix Halo and its HIP runtime. docs/internals/gpu-testing.md describes it."""

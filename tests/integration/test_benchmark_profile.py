@@ -1,4 +1,4 @@
-"""The shares in docs/performance.md rest on these counts."""
+"""The shares in docs/internals/performance.md rest on these counts."""
 
 import math
 

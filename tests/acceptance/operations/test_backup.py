@@ -1,4 +1,4 @@
-"""The backup and the restore of docs/operations.md."""
+"""The backup and the restore of docs/guides/operations.md."""
 
 import subprocess
 

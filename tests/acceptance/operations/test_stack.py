@@ -116,7 +116,7 @@ def test_prometheus_sees_a_streamed_batch_go_through_the_compose_stack(haloq, tm
         name.partition(":")[0] for url in (worker, deployment.url("server")) for name in scrape(url, key)
     }
     assert set(re.findall(r"haloq_\w+", ALERTS.read_text() + DASHBOARD.read_text())) <= exported
-    documented = set(re.findall(r"`(haloq_\w+)", (CHECKOUT / "docs/monitoring.md").read_text()))
+    documented = set(re.findall(r"`(haloq_\w+)", (CHECKOUT / "docs/reference/monitoring.md").read_text()))
     assert {re.sub("_(bucket|sum|count)$", "", name) for name in exported} == documented
     for url in (worker, deployment.url("server")):
         text = get(f"{url}/metrics", key)[1]

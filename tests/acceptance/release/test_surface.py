@@ -28,7 +28,9 @@ def test_a_new_name_is_added_to_the_list(present):
 
 
 def test_the_reference_has_every_promised_name():
-    text = "".join((CHECKOUT / "docs" / page).read_text() for page in ("reference.md", "monitoring.md"))
+    text = "".join(
+        (CHECKOUT / "docs" / page).read_text() for page in ("reference/surface.md", "reference/monitoring.md")
+    )
     words = set(re.findall(r"[\w/{}-]+", text)) | set(re.findall(r"\w+", text))
 
     def name_in(line):

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/gpu-speed.md. Nothing here is timed, so a busy machine gives the same figures."""
+"""Prints the tables of docs/internals/gpu-speed.md. Nothing is timed, so load changes no figure."""
 
 from benchmarks.gpu import projection
 from benchmarks.gpu.costs import Costs

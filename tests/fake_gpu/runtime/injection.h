@@ -1,4 +1,4 @@
-// Faults on demand, which docs/gpu-testing.md lists.
+// Faults on demand, which docs/internals/gpu-testing.md lists.
 #pragma once
 
 #include <cstdio>

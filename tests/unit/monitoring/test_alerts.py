@@ -139,4 +139,6 @@ def test_exactly_the_right_alerts_fire(tmp_path, night):
 def test_each_alert_has_a_night_on_which_it_fires_and_a_remedy():
     names = {rule["alert"] for rule in RULES}
     assert names == {f"Haloq{name}" for _, alerts in NIGHTS.values() for name in alerts}
-    assert names == set(re.findall(r"^\| `(Haloq\w+)`", (CHECKOUT / "docs/monitoring.md").read_text(), re.M))
+    assert names == set(
+        re.findall(r"^\| `(Haloq\w+)`", (CHECKOUT / "docs/reference/monitoring.md").read_text(), re.M)
+    )
