@@ -1,12 +1,12 @@
 """Live calls: small batches ahead of all others, for which someone waits, and their streamed deltas."""
 
 import json
-import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from haloq.api.store.connection import Connection
+from haloq.api.store.live_ids import new_live_id
 from haloq.api.store.records import PackedRequest, unpack_result
 from haloq.api.store.routes import Router
 from haloq.api.wire.deltas import Delta
@@ -14,8 +14,6 @@ from haloq.api.wire.errors import HaloqError, StoreError
 from haloq.api.wire.results import Result
 from haloq.api.wire.source import Request
 
-_PREFIX = "live_"
-_STREAMED_PREFIX = "live_stream_"
 _ABANDONED_SECONDS = 30  # a call whose server has died ends after so long
 _ALWAYS_ROOM_BYTES = 2**18  # so that a Redis full of batches still takes a question
 
@@ -24,21 +22,12 @@ class TooManyCallsError(HaloqError):
     """The same call may work in a moment."""
 
 
-def is_live(name: str) -> bool:
-    """Takes a batch's id, a lease or a ticket."""
-    return name.startswith(_PREFIX)
-
-
-def is_streamed(name: str) -> bool:
-    return name.startswith(_STREAMED_PREFIX)
-
-
 class LiveCall:
     """The server's side of one call. `close` may come from any thread."""
 
     def __init__(self, connection: Connection, streamed: bool) -> None:
         self.has_ended = False
-        self._id = (_STREAMED_PREFIX if streamed else _PREFIX) + secrets.token_hex(12)
+        self._id = new_live_id(streamed)
         self._connection = connection
         self._read_up_to = b"0"
         self._total = 0

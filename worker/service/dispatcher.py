@@ -10,7 +10,8 @@ from contextlib import suppress
 
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import LeasedRequest, Leases
-from haloq.api.store.live import is_live, publish_deltas
+from haloq.api.store.live import publish_deltas
+from haloq.api.store.live_ids import is_live
 from haloq.api.store.pauses import paused_until
 from haloq.api.store.wakeups import listen_for_wakeups
 from haloq.api.wire.errors import StoreError

@@ -14,7 +14,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from haloq.api.store.live import is_live, is_streamed
+from haloq.api.store.live_ids import is_live, is_streamed
 from haloq.api.store.records import PackedResult, without_body
 from haloq.api.wire.deltas import Delta
 from haloq.api.wire.endpoints import endpoint_at

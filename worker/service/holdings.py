@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from haloq.api.store.leases import LeasedRequest
-from haloq.api.store.live import is_live
+from haloq.api.store.live_ids import is_live
 from haloq.api.store.records import unfinished_result
 from haloq.api.wire.results import Failure, Result
 from haloq.worker.memory.counters import EngineInfo

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
-from haloq.api.store.live import is_live
+from haloq.api.store.live_ids import is_live
 from haloq.worker.service.holdings import Holdings
 from haloq.worker.service.shift import Shift, Turn
 
