@@ -203,6 +203,7 @@ def test_a_chord_outlasts_a_redis_that_refuses_writes_and_restarts(box):
     box.worker.wait_for("too few replicas")
     box.server.kill()
     box.server.start()
+    wait_until(lambda: not box.server.admin.info("persistence")["loading"])
     wait_until(box.app.AsyncResult(sent.id).ready)
     assert box.app.AsyncResult(sent.id).result["custom_id"] == "last"
     with box.app.connection() as fresh:
