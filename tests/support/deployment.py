@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 
 from haloq.worker.service.local.redis_server import redis_binary
-from support.monitoring import get, tool
+from support.monitoring import get
 from support.service import free_port, wait_until
-from support.shared import CHECKOUT
+from support.shared import CHECKOUT, tool
 
 PORTS = {"redis": 6379, "server": 8000, "worker": 9464, "prometheus": 9090}
 PATH = os.pathsep.join(

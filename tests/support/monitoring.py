@@ -1,7 +1,6 @@
 """Scrapes, a real Prometheus, and the sensors of a made-up Strix Halo."""
 
 import json
-import shutil
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -10,16 +9,11 @@ from importlib import resources
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.machine import GIB, Machine
-from support.shared import skip_unless_ci
 
 ALERTS = resources.files("haloq.monitoring") / "prometheus/alerts.yml"
 DASHBOARD = resources.files("haloq.monitoring") / "grafana/haloq.json"
 GPU_FOLDER = "sys/class/drm/renderD128/device"
 _WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def tool(name):
-    return shutil.which(name) or skip_unless_ci(f"{name} is not on PATH: .ci/run shows how to get it")
 
 
 def get(url, key=None):

@@ -4,8 +4,8 @@ import subprocess
 
 from haloq.api import Client
 from haloq.api.store.leases import Leases
-from support.monitoring import tool
 from support.service import RedisServer, chat_lines, made_up_answer, store_of
+from support.shared import tool
 
 
 def test_a_snapshot_taken_during_a_batch_restores_it(haloq, redis_server, client, model, tmp_path):

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from support.deployment import Deployment, read_unit
-from support.monitoring import DASHBOARD, tool
-from support.shared import CHECKOUT
+from support.monitoring import DASHBOARD
+from support.shared import CHECKOUT, tool
 
 UNITS = sorted((CHECKOUT / "deploy/systemd").glob("*.service"))
 SECRETS = ("REDIS_PASSWORD", "HALOQ_API_KEY", "GRAFANA_PASSWORD")

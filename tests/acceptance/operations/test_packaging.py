@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from support.service import chat_lines, read_jsonl, write_jsonl
-from support.shared import CHECKOUT
+from support.shared import CHECKOUT, tool
 
 PACKAGES = ("api", "monitoring", "native", "worker")
 NATIVE_SOURCES = (".cpp", ".h", ".hip", "CMakeLists.txt", "compile_kernels.py")
@@ -50,7 +50,7 @@ def clone(tmp_path_factory):
     (folder / "deploy/.env").write_text("REDIS_PASSWORD=secret\n")
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for arguments in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "All"]):
-        run("git", *arguments, cwd=folder)
+        run(tool("git"), *arguments, cwd=folder)
     return folder
 
 

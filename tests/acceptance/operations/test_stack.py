@@ -18,9 +18,9 @@ from haloq.worker.models.families import read_layout
 from support.deployment import PATH, Deployment
 from support.machine import GIB, MIB
 from support.models import tiny_model
-from support.monitoring import ALERTS, DASHBOARD, StrixHalo, dashboard_queries, get, query, scrape, tool
+from support.monitoring import ALERTS, DASHBOARD, StrixHalo, dashboard_queries, get, query, scrape
 from support.service import chat_line, chat_lines, store_of, wait_until
-from support.shared import CHECKOUT
+from support.shared import CHECKOUT, tool
 
 DOCUMENT = "A document that every question is about. " * 12
 

@@ -12,6 +12,7 @@ from haloq.worker.service.holdings import STRIKES_TO_FAIL
 from support.flaky_link import FlakyLink
 from support.models import tiny_model
 from support.service import RedisServer, chat_line, chat_lines, has_ended, wait_until
+from support.shared import tool
 
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 
@@ -177,8 +178,8 @@ def test_a_worker_that_cannot_load_says_why(haloq, redis_server):
 def test_tls_and_passwords_work_and_no_log_holds_a_secret_or_a_prompt(haloq, tmp_path, model):
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
     subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
-    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
-    subprocess.run([*make, *subject], check=True, capture_output=True)
+    make = [tool("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes"]
+    subprocess.run([*make, "-keyout", key, "-out", certificate, *subject], check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     # Not every Redis is built with TLS, so the link ends it.

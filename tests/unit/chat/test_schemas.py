@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from haloq.api.wire.errors import RequestError
 from haloq.worker.frontend.schemas import MAX_REFERENCED_LEVELS
 from support.chat import noise, prepare, respond, scripted, tiny_frontend
-from support.shared import CHECKOUT, skip_unless_ci
+from support.shared import shared_path
 
 WORD = {"type": "string", "maxLength": 5}
 SCHEMAS = [
@@ -261,7 +261,7 @@ def test_a_tag_with_a_default_must_be_written():
 
 
 def test_the_schemas_of_real_clients_run():
-    if not (files := sorted((CHECKOUT.parent / "shared/inputs").glob("schema-*.jsonl"))):
-        skip_unless_ci("../shared/inputs is absent")
+    files = sorted(shared_path("inputs").glob("schema-*.jsonl"))
+    assert files
     for file in files:
         assert prepare(tiny_frontend("llama"), **json.loads(file.read_text())["body"]).job.max_tokens == 16

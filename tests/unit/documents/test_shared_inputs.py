@@ -4,22 +4,19 @@ import json
 import re
 
 from haloq.api.documents.content import Image
-from support.shared import CHECKOUT, skip_unless_ci
-
-INPUTS = CHECKOUT.parent / "shared" / "inputs"
+from support.shared import shared_path
 
 
 def test_each_document_has_its_right_values(reader):
-    if not INPUTS.exists():
-        skip_unless_ci("../shared/inputs is absent")
+    inputs = shared_path("inputs")
 
     def shown(name):
         return "".join(
-            "<image>" if isinstance(part, Image) else part for part in reader.read(INPUTS / name).parts
+            "<image>" if isinstance(part, Image) else part for part in reader.read(inputs / name).parts
         )
 
     cases = re.findall(
-        r"(?ms)^## ((?:docx|html|mail|pdf)-\S+)(.*?)(?=^## )", (INPUTS / "README.md").read_text()
+        r"(?ms)^## ((?:docx|html|mail|pdf)-\S+)(.*?)(?=^## )", (inputs / "README.md").read_text()
     )
     assert len(cases) >= 28
     for name, section in cases:

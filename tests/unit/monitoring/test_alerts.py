@@ -6,8 +6,8 @@ import subprocess
 import pytest
 import yaml
 
-from support.monitoring import ALERTS, tool
-from support.shared import CHECKOUT
+from support.monitoring import ALERTS
+from support.shared import CHECKOUT, tool
 
 GIB = 2**30
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
