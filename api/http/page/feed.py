@@ -1,6 +1,8 @@
 """The server's hold on one feeder process. A table that swells or hangs its parser ends only that."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -46,10 +48,10 @@ class Feed:
             raise HaloqError(self.problem)
         return self.batch_id
 
-    def end(self, problem: str) -> None:
+    def _end(self, problem: str) -> None:
         self.problem = problem
-        with suppress(psutil.Error):
-            self._process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def _converse(self, order: feeder.Order) -> None:
         with suppress(OSError, ValueError), self._process:
@@ -71,10 +73,10 @@ class Feed:
         with suppress(psutil.Error):
             while self.is_running:
                 if self._process.memory_info().rss > MAX_MEMORY_BYTES:
-                    self.end(f"reading {self._name} takes more than {MAX_MEMORY_BYTES // 2**20:,} MiB")
+                    self._end(f"reading {self._name} takes more than {MAX_MEMORY_BYTES // 2**20:,} MiB")
                 elif (
                     not self._has_opened.is_set()
                     and sum(self._process.cpu_times()[:2]) > _OPENING_CPU_SECONDS
                 ):
-                    self.end(f"opening {self._name} takes over {_OPENING_CPU_SECONDS:.0f} s: split it")
+                    self._end(f"opening {self._name} takes over {_OPENING_CPU_SECONDS:.0f} s: split it")
                 time.sleep(_WATCH_SECONDS)

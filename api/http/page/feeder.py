@@ -6,6 +6,7 @@ It takes an `Order` on its first line of input, and writes a line of JSON for ea
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -25,7 +26,7 @@ from haloq.api.sources.submission import feed_batch
 from haloq.api.store.batches import Batches
 from haloq.api.store.connection import Connection
 from haloq.api.store.samples import Sample
-from haloq.api.wire.errors import HaloqError, NotFoundError
+from haloq.api.wire.errors import HaloqError, NotFoundError, StoreFullError
 from haloq.api.wire.results import Result
 from haloq.api.wire.source import Request
 
@@ -113,7 +114,7 @@ def _answers_of(batches: Batches, batch_id: str) -> Callable[[Request], Result |
 def _end_with_the_server() -> None:
     while os.read(0, 1):
         pass
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)  # with its reader of documents
 
 
 def main() -> None:
@@ -121,6 +122,8 @@ def main() -> None:
     threading.Thread(target=_end_with_the_server, daemon=True).start()
     try:
         _feed(order)
+    except StoreFullError:
+        _tell(problem="Redis has no room for more: delete old batches, or give it more memory")
     except HaloqError as error:
         _tell(problem=order.worded(str(error)))
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from haloq.api import HaloqError
+from haloq.api import Client, HaloqError
 from haloq.api.http.page import feed
 from haloq.api.http.page.feeder import Order
 from haloq.api.http.page.job import Job
@@ -15,7 +15,7 @@ from haloq.api.http.page.uploads import UNUSED_SECONDS, Uploads
 from haloq.api.sources.sheet import rows_of
 from haloq.api.store.leases import Leases
 from support.page import MARKUP, PageRoutes, answered_table
-from support.service import Haloq, RedisServer, chat_lines, made_up_answer, store_of, wait_until
+from support.service import Haloq, RedisServer, chat_lines, has_ended, made_up_answer, store_of, wait_until
 
 QUESTIONS = [{"name": "answer", "prompt": "What is it about?"}]
 
@@ -146,12 +146,19 @@ def test_a_job_larger_than_redis_flows_through_it_and_a_retry_keeps_its_answers(
     assert sorted(result.text for result in client.results(second)) == ["early"] + ["late"] * 9
 
 
-def test_a_job_that_a_dead_server_left_half_read_goes_on(page, client, folder):
-    job = Job(files=[page.upload(f"{n}.txt", b"Rope.") for n in range(3)], questions=QUESTIONS)
-    batch_id = store_of(client).create(origin={"page": {"requests": 3}})
-    (folder / f"{batch_id}.job").write_text(job.model_dump_json())
-    wait_until(lambda: client.status(batch_id).sealed)
-    assert client.status(batch_id).total == 3
+def test_a_job_that_a_dead_server_left_half_read_goes_on(haloq, tmp_path):
+    with RedisServer(tmp_path / "own") as redis_server, Client(redis_server.url) as client:
+        server, base_url = haloq.server(redis_server.url)
+        batch_id = start_more_than_fits(PageRoutes(base_url), redis_server, 8)
+        wait_until(lambda: client.status(batch_id).status == "in_progress")
+        feeders = server.descendants()
+        server.kill()
+        wait_until(lambda: all(map(has_ended, feeders)))
+        assert feeders and not client.status(batch_id).sealed
+        redis_server.admin.config_set("maxmemory", 0)
+        haloq.server(redis_server.url)
+        wait_until(lambda: client.status(batch_id).sealed)
+        assert client.status(batch_id).total == 8
 
 
 def test_files_stay_as_long_as_a_batch_has_them(client, tmp_path):

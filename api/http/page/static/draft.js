@@ -27,4 +27,6 @@ export function replaceDraft(job) {
   Object.assign(draft, blank(), job);
 }
 
-addEventListener("pagehide", () => sessionStorage.setItem("draft", JSON.stringify(draft)));
+for (const kind of ["pagehide", "visibilitychange"]) {
+  addEventListener(kind, () => sessionStorage.setItem("draft", JSON.stringify(draft)));
+}
