@@ -9,6 +9,9 @@ import openpyxl
 import pytest
 from playwright.sync_api import expect
 
+from haloq.api.schedules.schedule import Schedule
+from haloq.api.schedules.store import Schedules
+from haloq.api.schedules.timetable import Timetable
 from haloq.api.sources.questions import Asking, Question
 from haloq.api.sources.recipe import Recipe
 from haloq.api.sources.submission import create_batch, feed_batch
@@ -113,8 +116,10 @@ def test_the_overview_updates_itself_and_a_batch_is_cancelled_and_retried(tab, b
     box.client.pause()
     expect(workers.locator(".badge")).to_have_text("paused")
     box.client.submit(chat_lines(3), label=MARKUP)
-    places = [tmp_path, "--prompt", "Why?", "--output", tmp_path / "out"]
-    box.haloq("schedule", "add", "nightly", *places, "--cron", "0 2 * * *", "--redis", box.redis_url)
+    nightly = Schedule(
+        "nightly", Recipe([str(tmp_path)]), Timetable("0 2 * * *", "UTC"), str(tmp_path / "out")
+    )
+    Schedules(store_of(box.client).connection).save(nightly)
     expect(tab.get_by_role("region", name="Schedules")).to_contain_text("No scheduler is running for it")
     expect(tab.get_by_role("link", name="Ask about files")).to_be_focused()
     tab.get_by_role("link", name=MARKUP).click()

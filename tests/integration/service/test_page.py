@@ -146,7 +146,16 @@ def test_a_job_larger_than_redis_flows_through_it_and_a_retry_keeps_its_answers(
     assert sorted(result.text for result in client.results(second)) == ["early"] + ["late"] * 9
 
 
-def test_a_job_that_a_dead_server_left_half_read_goes_on(haloq, tmp_path):
+def test_a_job_that_was_left_half_read_goes_on(page, client, folder):
+    job = Job(files=[page.upload("orders.csv", b"item,price\nrope,3\nnail,1\n")], questions=QUESTIONS)
+    batch_id = store_of(client).create(origin={"page": {"requests": 2}})
+    (folder / f"{batch_id}.job").write_text(job.model_dump_json())
+    wait_until(lambda: client.status(batch_id).sealed)
+    assert client.status(batch_id).total == 2
+
+
+@pytest.mark.slow
+def test_a_killed_server_s_feeder_ends_and_the_next_server_goes_on(haloq, tmp_path):
     with RedisServer(tmp_path / "own") as redis_server, Client(redis_server.url) as client:
         server, base_url = haloq.server(redis_server.url)
         batch_id = start_more_than_fits(PageRoutes(base_url), redis_server, 8)
