@@ -158,7 +158,7 @@ def _sending_in_pieces(base: Any) -> Any:
             return link
 
         def send_packed_command(self, command: Sequence[bytes], check_health: bool = True) -> None:
-            views = map(memoryview, command)
+            views = [memoryview(part) for part in command]
             pieces = [
                 view[at : at + _SEND_BYTES] for view in views for at in range(0, len(view), _SEND_BYTES)
             ]

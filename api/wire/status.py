@@ -95,8 +95,14 @@ class Prefill:
 
     @classmethod
     def of_workers(cls, each: Sequence["Prefill"]) -> "Prefill | None":
-        sums = (sum(getattr(one, name) for one in each) for name in ("prompts", "tokens", "tokens_done"))
-        return cls(*sums, max((one.seconds_left or 0 for one in each), default=0) or None) if each else None
+        if not each:
+            return None
+        return cls(
+            sum(one.prompts for one in each),
+            sum(one.tokens for one in each),
+            sum(one.tokens_done for one in each),
+            max(one.seconds_left or 0 for one in each) or None,
+        )
 
 
 @dataclass(frozen=True)

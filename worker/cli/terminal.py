@@ -24,7 +24,7 @@ def secure_streams() -> None:
         sys.stdin = os.fdopen(0, closefd=False)
     if sys.stderr is sys.__stderr__ and sys.platform != "win32":
         messages = io.BufferedWriter(_Messages(2, "w", closefd=False))
-        encoding = sys.stderr and sys.stderr.encoding
+        encoding = sys.stderr.encoding if sys.stderr else None
         sys.stderr = io.TextIOWrapper(messages, encoding, "backslashreplace", line_buffering=True)
     if sys.stdout is None or isinstance(getattr(sys.stdout, "buffer", None), io.RawIOBase):
         sys.stdout = os.fdopen(1, "w", buffering=1, closefd=False)  # without a buffer, a write may be short

@@ -19,7 +19,7 @@ from haloq.worker.layers.step import Step
 class Yarn(NamedTuple):
     """Only pairs that turn few times in the original context are slowed."""
 
-    original_context: int
+    original_context: float
     fast_turns: float
     slow_turns: float
 

@@ -79,8 +79,8 @@ class Shifts:
 
     def collect(self, holdings: Holdings) -> None:
         """Gives each task what it has to tell Redis."""
-        for request, *part in holdings.answered_parts:
-            self._by_batch[request.batch_id].answered_parts.append((request.packed, *part))
+        for request, name, answer in holdings.answered_parts:
+            self._by_batch[request.batch_id].answered_parts.append((request.packed, name, answer))
         for request, needed_context in holdings.returned:
             self._by_batch[request.batch_id].returned.append((request, needed_context))
         for request, result in holdings.answered:

@@ -73,7 +73,8 @@ def submit(
         sample.save(batch.id, requests)
     spool = _spool(batches, batch.id) if output else None
     with Watcher(batches, batch.id, feeds_it=True, spool=spool) as watcher:
-        window = Window(watcher.pause, note=watcher.note, take_results=spool and spool.take) if wait else None
+        take_results = spool.take if spool else None
+        window = Window(watcher.pause, note=watcher.note, take_results=take_results) if wait else None
         feed = partial(feed_batch, batches, batch.id, requests, window, sample.answer)
         if wait:
             _announce(batch.id) if output != STANDARD_OUTPUT else say(batch.id)

@@ -3,7 +3,7 @@
 import logging
 import os
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -102,7 +102,7 @@ def worker(
         PROCESS_BYTES + TASKS_BYTES + 2 * (held_bytes + LIVE_BYTES) + connection.local_growth_bytes()
     )
     connection.close()
-    shared = {"other_processes_bytes": other_bytes, "live_sequences": _LIVE_SEQUENCES}
+    shared: dict[str, Any] = {"other_processes_bytes": other_bytes, "live_sequences": _LIVE_SEQUENCES}
     first, *others = (
         replace(model, engine=replace(checkpoints.applied_to(model.engine), **shared))
         for model in _served_models(invocation, engine, name or [])
@@ -154,7 +154,9 @@ def _served_models(
         names = [name for name in (*model_names(model), *([] if served else more_names)) if name not in taken]
         if not names:
             raise HaloqError(f"--model {model} is given twice")
-        own = vars(options) | {"model": model} | ({"vision": None, "model_copy": None} if served else {})
+        own: dict[str, Any] = vars(options) | {"model": model}
+        if served:
+            own |= {"vision": None, "model_copy": None}
         engine = EngineOptions(**own).settings()
         served.append(ServedModel(engine, tuple(dict.fromkeys(names)), _has_vision(engine)))
     return served

@@ -121,7 +121,7 @@ def experts(
         o.backend.experts(
             out.slice(first, stop), x, weights, pairs, starts, matrices, first, hidden, *types, 2
         )
-    return o.read(out)[o.read(places)[:, :2]].reshape(x.rows, -1)
+    return np.asarray(o.read(out)[o.read(places)[:, :2]]).reshape(x.rows, -1)
 
 
 def group_pairs(o: Operands, rows: int, count: int, used: int) -> Rows:

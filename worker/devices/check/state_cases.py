@@ -43,13 +43,13 @@ def store_entries(o: Operands, type: Type, rows: int, width: int) -> Rows:
     )
     o.backend.store_entries(o.input(rows, width), o.rows(np.where(np.arange(rows) == 2, -1, indices)), pages)
     places = (2 * owners + 1 - indices // _PAGE_ENTRIES) * _PAGE_ENTRIES + indices % _PAGE_ENTRIES
-    return o.read(entries)[places[o.keep]]
+    return np.asarray(o.read(entries)[places[o.keep]])
 
 
 def extend_recent(o: Operands, type: Type, sequences: int, kept: int, width: int) -> Rows:
     """Its rows are sequences, with fewer and with more new rows than are kept."""
     lengths, firsts = 1 + np.arange(sequences) * (kept - 1) // 2, o.random.integers(50, size=sequences)
-    news, olds = [o.normal(n, width) for n in lengths][o.keep], o.normal(sequences, kept * width)[o.keep]
+    news, olds = [o.normal(int(n), width) for n in lengths][o.keep], o.normal(sequences, kept * width)[o.keep]
     lengths, firsts, recent = lengths[o.keep], firsts[o.keep], o.packed(type, olds.reshape(-1, width))
     owners = np.arange(len(lengths)).repeat(lengths)
     pages = o.pages(o.page_table(recent, len(lengths), kept), list(owners), kept, width, type)

@@ -12,6 +12,8 @@ _FOR_EVER = -1
 
 
 class PatientBackend(RedisBackend):  # type: ignore[misc]
+    connection_errors: tuple[type[Exception], ...]
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.connparams["retry"] = Retry(ConstantBackoff(_RETRY_SECONDS), _FOR_EVER)

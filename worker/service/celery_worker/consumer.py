@@ -9,11 +9,12 @@ from haloq.api.store.broker import COMPLETE_QUEUE
 from haloq.api.wire.errors import HaloqError
 
 
-class QueuesToPop(round_robin_cycle):  # type: ignore[misc]
+class QueuesToPop(round_robin_cycle):
     """The intake takes from the shared queue. Celery subscribes only so that its tools steer that."""
 
     def consume(self, n: int) -> list[str]:
-        return [name for name in super().consume(n) if name != COMPLETE_QUEUE]
+        names = super().consume(n)  # type: ignore[no-untyped-call]
+        return [name for name in names if name != COMPLETE_QUEUE]
 
 
 class SteadyConsumer(Consumer):  # type: ignore[misc]

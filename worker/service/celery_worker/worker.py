@@ -8,7 +8,7 @@ from typing import Any
 
 from celery import Celery, bootsteps
 from celery.worker import state as worker_state
-from kombu import Exchange, Queue
+from kombu.entity import Exchange, Queue
 
 from haloq.api.store.batches import Batches
 from haloq.api.store.broker import COMPLETE_QUEUE, WAKE_QUEUE, WORK_TASK, celery_app
