@@ -17,7 +17,6 @@ from haloq.worker.files.vocabulary import (
     PRE_TOKENIZERS,
     UNUSED,
     USER_DEFINED,
-    PreTokenizer,
 )
 
 _LOOKS_LIKE_A_MARKER = re.compile(r"<[|｜].*[|｜]>")
@@ -74,8 +73,11 @@ def _splitter_name(tokenizer: dict[str, Any], architecture: str) -> str | None:
     if last.get("type") != "ByteLevel" or last.get("add_prefix_space"):
         return None
     cuts = [*map(_cut, before), GPT2_CUT] if last.get("use_regex", True) else map(_cut, before)
-    found = PreTokenizer(tuple(cuts), bool(tokenizer["model"].get("ignore_merges")))
-    name = next((name for name, known in PRE_TOKENIZERS.items() if known == found), None)
+    # A name's default for BOS does not count, since the file states its own.
+    found = tuple(cuts), bool(tokenizer["model"].get("ignore_merges"))
+    name = next(
+        (name for name, known in PRE_TOKENIZERS.items() if (known.cuts, known.whole_pieces) == found), None
+    )
     return "refact" if (name, architecture) == ("gpt-2", "granitemoe") else name
 
 
