@@ -21,6 +21,7 @@ from support.service import (
 # What a laptop has: none of these can be imported.
 LAPTOP = """
 import sys
+import psutil  # it is on every system, and needs `resource` only on Linux
 for name in "numpy fcntl resource fastapi redislite tokenizers llguidance gguf haloq.native".split():
     sys.modules[name] = None
 from haloq.worker.cli.main import main

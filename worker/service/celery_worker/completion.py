@@ -1,14 +1,17 @@
 """The task `haloq.complete`: one input line becomes a batch of one, and its output line is the result."""
 
 import json
+import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from celery import Task, states
 from celery.exceptions import Ignore, TimeLimitExceeded
 from celery.worker import state as worker_state
 
+from haloq.api.documents.file_parts import has_files
 from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.store.batches import Batches, Line
 from haloq.api.store.leases import live_workers
@@ -34,12 +37,15 @@ class Completions:
 
     def __init__(self, dispatcher: Dispatcher, batches: Batches, intake: Intake) -> None:
         self._dispatcher, self._batches, self._intake = dispatcher, batches, intake
+        self._reading = threading.Lock()  # each document that is read takes a process
         self._waiting: dict[str, tuple[Shift, float | None]] = {}  # by task id, with its time limit's end
 
     def complete(self, task: Task, line: Any, priority: int) -> dict[str, Any]:
         self._intake.note_start(task.request.id)
         self._skip_if_ended(task)
-        (item,) = JsonlSource.from_requests([line])
+        body = line.get("body") if isinstance(line, dict) else None
+        with self._reading if isinstance(body, dict) and has_files(body) else nullcontext():
+            (item,) = JsonlSource.from_requests([line])
         result = Result.of_bad_line(item) if isinstance(item, BadLine) else self._answer(task, item, priority)
         if not self._patiently(lambda: self._intake.still_holds(task.request.id)):
             raise Ignore  # it runs elsewhere too, and its chain must go on only once
