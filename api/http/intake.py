@@ -41,6 +41,7 @@ class Intake:
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         source = JsonlSource(copy, file_id, (endpoint,))
         copy.writelines(self._files.content(self._files.get(file_id)))
+        copy.flush()
         return source
 
     def enqueue(self, batch_id: str, source: JsonlSource) -> None:

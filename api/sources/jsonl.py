@@ -7,7 +7,7 @@ import sqlite3
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -55,7 +55,8 @@ class JsonlSource:
         return cls(_copy_of(_as_lines(requests), name), name)
 
     def __del__(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # a copy on a full disk, which has been reported
+            self._file.close()
 
     def __iter__(self) -> Iterator[Request | BadLine]:
         # A temporary database spills to disk, so memory does not grow with the number of lines.
