@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from haloq.api.schedules.store import Schedules
+from haloq.api.store.active import ActiveBatches
 from haloq.api.store.batches import Batches
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import live_workers
@@ -16,9 +17,12 @@ _TIMEOUT_SECONDS = 3.0
 
 
 class BacklogMetrics(Sampler):
+    rest_per_work = 200
+
     def __init__(self, redis_url: str) -> None:
         super().__init__()
         self._connection = Connection(redis_url, _TIMEOUT_SECONDS, retries=1)
+        self._active = ActiveBatches(Batches(self._connection))
         self.problem: str | None = "Redis has not been asked yet"
 
     def read(self) -> Metrics:
@@ -41,7 +45,7 @@ class BacklogMetrics(Sampler):
         yield gauge("haloq_redis_persisting", "Whether its last write to disk succeeded.", writes)
 
     def _read_queue(self) -> Metrics:
-        batches, workers = list(Batches(self._connection).active()), live_workers(self._connection)
+        batches, workers = self._active.look(), live_workers(self._connection)
         with self._connection.commands() as redis:
             now, retries = redis.time()[0], int(redis.get("haloq:retries") or 0)
         requests = {

@@ -10,7 +10,6 @@ from prometheus_client.registry import Collector
 
 from haloq.monitoring.families import Metrics
 
-_REST_PER_WORK = 10  # a slow reading, such as of thousands of batches, is taken less often
 _LONGEST_REST_SECONDS = 5.0
 _STALE_SECONDS = 30.0
 _log = logging.getLogger(__name__)
@@ -18,6 +17,7 @@ _log = logging.getLogger(__name__)
 
 class Sampler(Collector):
     every_seconds = 1.0
+    rest_per_work = 10  # a slow reading, such as of thousands of batches, is taken less often
 
     def __init__(self) -> None:
         self._latest: list[Metric] = []
@@ -44,7 +44,7 @@ class Sampler(Collector):
     def _keep_sampling(self) -> None:
         failing = False
         while True:
-            began = time.monotonic()
+            began = time.thread_time()
             try:
                 self.sample()
                 failing = False
@@ -52,5 +52,5 @@ class Sampler(Collector):
                 if not failing:
                     _log.warning("%s cannot be read: %r", type(self).__name__, error)
                 failing = True
-            rest_seconds = min(_REST_PER_WORK * (time.monotonic() - began), _LONGEST_REST_SECONDS)
+            rest_seconds = min(self.rest_per_work * (time.thread_time() - began), _LONGEST_REST_SECONDS)
             time.sleep(max(self.every_seconds, rest_seconds))

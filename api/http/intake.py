@@ -4,22 +4,21 @@ import logging
 import queue
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 
 from haloq.api.sources.feeding import BatchEndedError
 from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.sources.submission import submit_items
+from haloq.api.store.active import ActiveBatches
 from haloq.api.store.batches import Batches
 from haloq.api.store.files import Files
 from haloq.api.wire.errors import HaloqError, StoreError, StoreFullError
 from haloq.api.wire.source import BadLine, Request
-from haloq.api.wire.status import Batch, Refusal
+from haloq.api.wire.status import Refusal
 
 MAX_REQUESTS = 500_000
 _SCAN_SECONDS = 2.0
-_FULL_SCAN_SECONDS = 3600.0  # in case the clock of Redis was put back
 _log = logging.getLogger(__name__)
 
 
@@ -34,7 +33,7 @@ class Intake:
         self._files = files
         self._queue: queue.SimpleQueue[tuple[str, JsonlSource]] = queue.SimpleQueue()
         self._lengths: dict[str, int] = {}  # of the batches that were validating at the last scan
-        self._newest_at = self._full_scan_at = 0.0
+        self._active = ActiveBatches(batches)
         threading.Thread(target=self._run, daemon=True).start()
 
     def fetch(self, file_id: str, endpoint: str) -> JsonlSource:
@@ -68,23 +67,13 @@ class Intake:
         """Those that have stopped growing, because a server or Redis died. Two at one batch do no harm."""
         waiting = [
             batch
-            for batch in self._candidates()
+            for batch in self._active.look()
             if batch.status == "validating" and "input_file_id" in batch.origin
         ]
         earlier, self._lengths = self._lengths, {batch.id: batch.total for batch in waiting}
         for batch in waiting:
             if earlier.get(batch.id) == batch.total:
                 self._take_in(batch.id, None)
-
-    def _candidates(self) -> Iterator[Batch]:
-        """No batch goes back to validating, so most scans need only the new ones."""
-        created = self._batches.created_after(self._newest_at)
-        if time.monotonic() >= self._full_scan_at:
-            yield from self._batches.active()
-            self._full_scan_at = time.monotonic() + _FULL_SCAN_SECONDS
-        else:
-            yield from self._batches.existing([*self._lengths, *created])
-        self._newest_at = max(created.values(), default=self._newest_at)
 
     def _take_in(self, batch_id: str, source: JsonlSource | None) -> None:
         try:

@@ -167,12 +167,6 @@ class Batches:
             raise NotFoundError(f"there is no batch {after[:64]!r} to list from")
         return self.existing(ids if after is None else ids[ids.index(after) + 1 :])
 
-    def created_after(self, moment: float) -> dict[str, float]:
-        """Their ids, and when each was created."""
-        with self.connection.commands() as redis:
-            found = redis.zrangebyscore("haloq:batches", f"({moment!r}", "+inf", withscores=True)
-        return {batch_id.decode(): at for batch_id, at in found}
-
     def active(self) -> Iterator[Batch]:
         with self.connection.commands() as redis:
             return self.existing(sorted(batch_id.decode() for batch_id in redis.smembers("haloq:active")))

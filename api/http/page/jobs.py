@@ -13,6 +13,7 @@ from haloq.api.http.page.feed import Feed
 from haloq.api.http.page.feeder import Order
 from haloq.api.http.page.job import Job
 from haloq.api.http.page.uploads import Uploads
+from haloq.api.store.active import ActiveBatches
 from haloq.api.store.batches import Batches
 from haloq.api.wire.errors import HaloqError, NotFoundError
 from haloq.api.wire.status import Batch
@@ -28,6 +29,7 @@ class Jobs:
         self._batches, self._uploads, self._keep_seconds = batches, uploads, keep_seconds
         self._feeds: list[Feed] = []  # those that run, and those that have a problem to tell
         self._lock = threading.Lock()
+        self._active = ActiveBatches(batches)
         threading.Thread(target=self._tend, daemon=True).start()
 
     def start(self, job: Job, earlier_id: str | None = None) -> str:
@@ -114,7 +116,7 @@ class Jobs:
                 _log.error("tending the page's jobs failed with %s", type(error).__name__)
 
     def _resume_abandoned(self) -> None:
-        for batch in self._batches.active():
+        for batch in self._active.look():
             if not batch.sealed and self.has(batch) and not self.feed_of(batch.id):
                 self.resume(batch)
 
