@@ -94,7 +94,7 @@ def _worker_line(worker: Worker) -> str:
     if worker.headroom_bytes is not None:
         parts.append(f"{worker.headroom_bytes / 2**30:,.1f} GiB free")
     if len(worker.models) > 1 and worker.has_model:
-        parts.append(f"has {worker.model} loaded")
+        parts.append(f"now on {worker.model}")
     parts.append(f"serves {' | '.join(worker.names)}")
     return "\n  ".join(filter(None, [f"worker {worker.id}  {', '.join(parts)}", worker.note, worker.problem]))
 
