@@ -79,6 +79,7 @@ def batch_routes(settings: ServerSettings, files: Files, batches: Batches) -> AP
 
     @router.post("")
     async def create(request: Request) -> dict[str, Any]:
+        """Makes a batch from an uploaded file, and returns it."""
         fields = _Creation.model_validate_json(await request.body())
         return await run_in_threadpool(create_batch, fields, request.headers)
 
@@ -86,15 +87,18 @@ def batch_routes(settings: ServerSettings, files: Files, batches: Batches) -> AP
     def list_batches(
         after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
     ) -> dict[str, Any]:
+        """Lists the batches, newest first."""
         workers = live_workers(batches.connection)
         return page(batches.newest_first(after), limit, lambda batch: batch_object(batch, workers))
 
     @router.get("/{batch_id}")
     def retrieve(batch_id: str) -> dict[str, Any]:
+        """Returns a batch, with its status, its counts and the ids of its result files."""
         return described(batches.status(batch_id))
 
     @router.post("/{batch_id}/cancel")
     def cancel(batch_id: str) -> dict[str, Any]:
+        """Stops a batch, and keeps its finished results."""
         batches.stop(batch_id, "cancelled")
         batch = batches.status(batch_id)
         if batch.status != "cancelled":

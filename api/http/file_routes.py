@@ -35,6 +35,7 @@ def file_routes(settings: ServerSettings, files: Files, batches: Batches) -> API
 
     @router.post("")
     async def upload(request: Request) -> dict[str, Any]:
+        """Stores a JSONL file of requests. Its `purpose` must be `batch`."""
         async with request.form(max_files=1, max_fields=8, max_part_size=1024) as form:
             fields = _Upload.model_validate(dict(form))
             if not isinstance(content := form.get("file"), UploadFile):
@@ -51,6 +52,7 @@ def file_routes(settings: ServerSettings, files: Files, batches: Batches) -> API
         order: Literal["asc", "desc"] = "desc",
         purpose: str | None = None,
     ) -> dict[str, Any]:
+        """Lists the uploads and the result files."""
         found: list[File | ResultFile] = []
         if purpose in (None, "batch"):
             found += files.all()
@@ -65,16 +67,19 @@ def file_routes(settings: ServerSettings, files: Files, batches: Batches) -> API
 
     @router.get("/{file_id}")
     def retrieve(file_id: str) -> dict[str, Any]:
+        """Describes a file."""
         return _described(find(file_id))
 
     @router.get("/{file_id}/content")
     def download(file_id: str) -> StreamingResponse:
+        """Returns a file's content."""
         file = find(file_id)
         blocks = file.content() if isinstance(file, ResultFile) else files.content(file)
         return StreamingResponse(blocks, media_type="application/octet-stream")
 
     @router.delete("/{file_id}")
     def delete(file_id: str) -> dict[str, Any]:
+        """Deletes a file. Deleting an output or error file removes those results."""
         file = find(file_id)
         if isinstance(file, ResultFile):
             batches.discard_all(file.batch, file.kind)

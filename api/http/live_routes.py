@@ -33,10 +33,12 @@ def live_routes(settings: ServerSettings, connection: Connection) -> APIRouter:
 
     @router.get("/v1/models")
     def list_models() -> Json:
+        """Lists the model names that running workers serve."""
         return {"object": "list", "data": model_objects(live_workers(connection))}
 
     @router.get("/v1/models/{model:path}")
     def retrieve_model(model: str) -> Json:
+        """Describes one model that a running worker serves."""
         workers = live_workers(connection)
         for described in model_objects(workers):
             if described["id"] == model:
@@ -67,6 +69,7 @@ def live_routes(settings: ServerSettings, connection: Connection) -> APIRouter:
 
     def route_for(url: str) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
+            """Answers a live call, whole or as a stream."""
             return await run_in_threadpool(open_call, url, await request.body())
 
         return answer

@@ -31,7 +31,7 @@ Vision = Annotated[
 ]
 Context = Annotated[
     int | None,
-    setting("context", "Tokens of a prompt and its answer. By default the most that fits.", min=2),
+    setting("context", "The most tokens of a prompt and its answer. By default, all that fit.", min=2),
 ]
 
 
@@ -55,21 +55,25 @@ class EngineOptions:
     backend: Annotated[Backend, setting("backend", "Where to compute.")] = Backend.AUTO
     gpu: Annotated[int, setting("gpu", "The index of the GPU.", min=0)] = 0
     context: Context = None
-    max_sequences: Annotated[int | None, setting("max-sequences", "Answers written at once.", min=1)] = None
+    max_sequences: Annotated[
+        int | None, setting("max-sequences", "How many answers to write at once.", min=1)
+    ] = None
     expert_cache: Annotated[
         str, setting("expert-cache", "Memory for experts, such as 92GiB.", metavar="auto|SIZE")
     ] = "auto"
     host_expert_cache: Annotated[
         str, setting("host-expert-cache", "RAM for experts, beside a discrete GPU.", metavar="auto|SIZE")
     ] = "auto"
-    memory: Annotated[str | None, setting("memory", "Plan for this much RAM.", metavar="SIZE")] = None
+    memory: Annotated[str | None, setting("memory", "Use at most this much RAM.", metavar="SIZE")] = None
     gpu_memory: Annotated[
-        str | None, setting("gpu-memory", "Plan for this much GPU memory.", metavar="SIZE")
+        str | None, setting("gpu-memory", "Use at most this much GPU memory.", metavar="SIZE")
     ] = None
     sweep_tokens: Annotated[
         int | None, setting("sweep-tokens", "Prompt tokens that share one pass over the weights.", min=1)
     ] = None
-    threads: Annotated[int | None, setting("threads", "CPU threads.", min=1, max=1024)] = None
+    threads: Annotated[
+        int | None, setting("threads", "CPU threads. By default, one for each core.", min=1, max=1024)
+    ] = None
     exact: Annotated[bool, setting("exact", "Compute in f32 with no rounding. Slow.")] = False
 
     def settings(self, weights: bool = True) -> EngineSettings:

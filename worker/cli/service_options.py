@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from haloq.api.store.connection import Connection
 
 _log = logging.getLogger(__name__)
-_URLS = "redis://:PASSWORD@HOST:PORT/DB, rediss://... or unix:///PATH."
+_URLS = "The shared Redis: redis://:PASSWORD@HOST:PORT/DB, rediss://... or unix:///PATH."
 # --help would show a password from the settings file as the default.
 RedisUrl = Annotated[str, setting("redis", _URLS, metavar="URL", show_default=False)]
 Keep = Annotated[str, setting("keep", "How long a finished batch stays in Redis.", metavar="TIME")]
-Priority = Annotated[int, typer.Option(min=-100, max=100, help="Higher runs first.")]
+Priority = Annotated[int, typer.Option(min=-100, max=100, help="A higher priority runs first.")]
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,13 @@ class WebhookOptions:
 
     webhook_url: Annotated[
         str | None,
-        setting("webhook-url", "Is told when a batch or a firing ends.", metavar="URL", show_default=False),
+        setting(
+            "webhook-url", "Where to post when a batch or a firing ends.", metavar="URL", show_default=False
+        ),
     ] = None
     webhook_secret: Annotated[
-        str | None, setting("webhook-secret", "Signs what it is told.", metavar="SECRET", show_default=False)
+        str | None,
+        setting("webhook-secret", "The secret that signs webhooks.", metavar="SECRET", show_default=False),
     ] = None
 
     def sender(self) -> "Webhook | None":

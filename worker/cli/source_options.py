@@ -25,7 +25,7 @@ def _option(description: str, metavar: str, **details: Any) -> Any:
     return typer.Option(help=description, metavar=metavar, show_default=False, **details)
 
 
-Encoding = Annotated[str | None, _option("Of text that is not Unicode, such as cp1250.", "NAME")]
+Encoding = Annotated[str | None, _option("The encoding of text that is not Unicode, such as cp1250.", "NAME")]
 Pdf = Annotated[
     PdfPages | None, _option("How a PDF's pages are sent. By default as text.", "text|images|both")
 ]
@@ -47,16 +47,24 @@ class SourceOptions:
         list[str] | None, _option("A question. It may repeat. {NAME} is a table's column.", "TEXT")
     ] = None
     schema: Annotated[str | None, _option("A JSON Schema for the answers to --prompt.", "FILE|JSON")] = None
-    questions: Annotated[Path | None, _option("Questions, each with a name and a schema.", "FILE")] = None
+    questions: Annotated[Path | None, _option("A TOML or JSON file of named questions.", "FILE")] = None
     system: Annotated[str | None, _option("The system message.", "TEXT")] = None
-    max_tokens: Annotated[int | None, _option("The longest answer.", "N", min=1)] = None
-    temperature: Annotated[float | None, _option("By default 0, or 1 with reasoning.", "T")] = None
+    max_tokens: Annotated[int | None, _option("The most tokens of each answer.", "N", min=1)] = None
+    temperature: Annotated[
+        float | None, _option("The temperature. By default 0, or 1 with reasoning.", "T")
+    ] = None
     detail: Annotated[Detail | None, _option("low gives an image fewer tokens.", "auto|low|high")] = None
-    reasoning_effort: Annotated[str | None, _option("none (the default), low, high or max.", "LEVEL")] = None
-    for_model: Annotated[str | None, _option("Only for workers with this model name.", "NAME")] = None
+    reasoning_effort: Annotated[
+        str | None, _option("How much to think: none (the default), low, high or max.", "LEVEL")
+    ] = None
+    for_model: Annotated[
+        str | None, _option("Send the requests only to workers with this model name.", "NAME")
+    ] = None
     encoding: Encoding = None
     pdf: Pdf = None
-    sheet: Annotated[str | None, _option("Of a workbook. By default the first.", "NAME")] = None
+    sheet: Annotated[
+        str | None, _option("The sheet of a workbook. By default, the first that fits.", "NAME")
+    ] = None
     header_row: Annotated[int | None, _option("The line of a table's header, or 0 for none.", "N", min=0)] = (
         None
     )
@@ -66,7 +74,7 @@ class SourceOptions:
     stop_repeats: Annotated[
         bool, typer.Option("--stop-repeats", help="Stop and flag an answer that repeats itself.")
     ] = False
-    limit: Annotated[int | None, _option("Only the first N files, rows or lines.", "N", min=1)] = None
+    limit: Annotated[int | None, _option("Take only the first N files, rows or lines.", "N", min=1)] = None
 
     @property
     def name(self) -> str:

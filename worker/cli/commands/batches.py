@@ -123,8 +123,10 @@ def _passing_key(batches: "Batches", key: str) -> str:
 @app.command()
 def status(
     redis: RedisUrl,
-    batch_id: Annotated[str | None, typer.Argument(metavar="BATCH", help="Without it, a list.")] = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Follow it until it has finished.")] = False,
+    batch_id: Annotated[
+        str | None, typer.Argument(metavar="BATCH", help="A batch's id. Without it, the latest batches.")
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow the batch until it has finished.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a batch, or the latest batches, and the workers."""
@@ -143,7 +145,9 @@ def status(
 def results(
     batch_id: BatchId,
     redis: RedisUrl,
-    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="By default stdout.")] = "-",
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="The file for the results, or - for stdout.")
+    ] = "-",
     as_csv: AsCsv = False,
 ) -> None:
     """Write a batch's results in input order. While it runs, those so far."""
@@ -170,7 +174,8 @@ def retry(
     batch_id: BatchId,
     redis: RedisUrl,
     max_tokens: Annotated[
-        int | None, typer.Option(min=1, help="A higher limit. Answers that were cut off then run again too.")
+        int | None,
+        typer.Option(min=1, help="A higher token limit. Answers that were cut off then run again too."),
     ] = None,
 ) -> None:
     """Run the failed and unfinished lines again, in the same batch."""

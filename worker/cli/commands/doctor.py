@@ -24,7 +24,8 @@ def doctor(
     full: Annotated[bool, typer.Option("--full", help="Also run `bench` and `score` on the model.")] = False,
     panel: Annotated[Path | None, typer.Option(help="The quality panel for --full.")] = None,
     prompt_tokens: Annotated[
-        list[int] | None, typer.Option(min=1, help="A prompt for --full, in place of 8K, 16K and 64K.")
+        list[int] | None,
+        typer.Option(min=1, help="A prompt's length for --full, in place of 8K, 16K and 64K. May repeat."),
     ] = None,
 ) -> None:
     """Check the machine and the GPU's kernels. Prints a report to paste."""

@@ -26,7 +26,7 @@ def grade(
     ],
     key: Annotated[
         str | None,
-        typer.Option(metavar="COLUMN", help="Matches the rows. By default file, row or custom_id."),
+        typer.Option(metavar="COLUMN", help="Match rows by this. By default file, row or custom_id."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -29,7 +29,8 @@ def logits(
     ],
     engine: EngineOptions,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE.npy", help="Gets one row for each token.")
+        Path,
+        typer.Option("--output", "-o", metavar="FILE.npy", help="The file that gets one row for each token."),
     ],
 ) -> None:
     """Write the f32 logits at every position of a prompt."""

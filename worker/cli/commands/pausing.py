@@ -28,7 +28,9 @@ Target = Annotated[
 def pause(
     redis: RedisUrl,
     worker: Target = None,
-    duration: Annotated[str | None, typer.Option("--for", metavar="TIME", help="Then resume.")] = None,
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="TIME", help="Resume after so long.")
+    ] = None,
 ) -> None:
     """Have workers save their work and free their memory. It returns when they have."""
     from haloq.api.client import Client

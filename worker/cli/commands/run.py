@@ -29,7 +29,7 @@ def run(
     invocation: typer.Context,
     source: SourceOptions,
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help="The results, or - for stdout.")
+        str, typer.Option("--output", "-o", metavar="FILE", help="The file for the results, or - for stdout.")
     ],
     engine: EngineOptions,
     checkpoints: CheckpointOptions,

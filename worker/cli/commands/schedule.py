@@ -28,7 +28,7 @@ app = typer.Typer()
 schedule = typer.Typer(no_args_is_help=True, help="Recurring batches, which `haloq scheduler` fires.")
 app.add_typer(schedule, name="schedule")
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name.")]
 
 
 @schedule.command()
@@ -36,24 +36,34 @@ Name = Annotated[str, typer.Argument(metavar="NAME")]
 def add(
     name: Name,
     source: SourceOptions,
-    cron: Annotated[str, typer.Option(metavar="TIMES", help='Such as "0 2 * * *".')],
+    cron: Annotated[str, typer.Option(metavar="TIMES", help='When to fire, such as "0 2 * * *".')],
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="DIR", help="Gets a file for each firing.")
+        str,
+        typer.Option("--output", "-o", metavar="DIR", help="The folder that gets a file for each firing."),
     ],
     redis: RedisUrl,
-    timezone: Annotated[str | None, typer.Option(metavar="ZONE", help="By default this machine's.")] = None,
+    timezone: Annotated[
+        str | None, typer.Option(metavar="ZONE", help="The time zone of --cron. By default this machine's.")
+    ] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Write CSV and not JSONL.")] = False,
     form: Annotated[
-        str | None, typer.Option("--format", metavar="NAME", help="jsonl, csv, tsv, xlsx or parquet.")
+        str | None,
+        typer.Option(
+            "--format",
+            metavar="NAME",
+            help="The results' format: jsonl (the default), csv, tsv, xlsx or parquet.",
+        ),
     ] = None,
     table: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Keep one table of all current answers there.")
+        str | None, typer.Option(metavar="FILE", help="Keep one table of all current answers in this file.")
     ] = None,
     host: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this host's schedulers fire it.")
+        str | None, typer.Option(metavar="NAME", help="Let only this host's schedulers fire it.")
     ] = None,
     priority: Priority = 0,
-    settle: Annotated[str, typer.Option(metavar="TIME", help="How long a file must stay the same.")] = "5s",
+    settle: Annotated[
+        str, typer.Option(metavar="TIME", help="How long a file must stay the same to count as written.")
+    ] = "5s",
 ) -> None:
     """Add a schedule, or replace the one of that name."""
     from tzlocal import get_localzone_name
@@ -178,7 +188,12 @@ def run_now(
 def scheduler(
     redis: RedisUrl,
     webhook: WebhookOptions,
-    host: Annotated[str | None, typer.Option(metavar="NAME", help="By default this machine's name.")] = None,
+    host: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The name that `schedule add --host` matches. By default this machine's."
+        ),
+    ] = None,
 ) -> None:
     """Fire the schedules. Run it where their folders are; two may run at once."""
     from haloq.api.schedules.scheduler import Scheduler

@@ -32,18 +32,27 @@ def serve(
     ] = None,
     redis: Annotated[
         str | None,
-        setting("redis", "A shared Redis, not an embedded one.", metavar="URL", show_default=False),
+        setting("redis", "A shared Redis, in place of an embedded one.", metavar="URL", show_default=False),
     ] = None,
     redis_memory: Annotated[
         str, setting("redis-memory", "The most that an embedded Redis holds.", metavar="SIZE")
     ] = "512MiB",
-    port: Annotated[int, setting("port", "0 takes a free one.", min=0, max=65535)] = 8000,
-    host: Annotated[str, setting("host", "Any address but loopback needs an API key.")] = "127.0.0.1",
+    port: Annotated[
+        int, setting("port", "The port to listen on. 0 takes a free one.", min=0, max=65535)
+    ] = 8000,
+    host: Annotated[
+        str, setting("host", "The address to listen on. Any but loopback needs an API key.")
+    ] = "127.0.0.1",
     api_key: Annotated[
-        str | None, setting("api-key", "What clients must send.", metavar="KEY", show_default=False)
+        str | None,
+        setting("api-key", "The bearer token that clients must send.", metavar="KEY", show_default=False),
     ] = None,
-    max_upload: Annotated[str, setting("max-upload", "The largest file.", metavar="SIZE")] = "256MiB",
-    max_live_calls: Annotated[int, setting("max-live-calls", "More at once get status 429.", min=1)] = 64,
+    max_upload: Annotated[
+        str, setting("max-upload", "The largest file to accept.", metavar="SIZE")
+    ] = "256MiB",
+    max_live_calls: Annotated[
+        int, setting("max-live-calls", "The most live calls at once. Others get status 429.", min=1)
+    ] = 64,
     keep: Keep = "30d",
     enforce_windows: Annotated[
         bool, setting("enforce-windows", "Expire a batch when its completion_window ends.")

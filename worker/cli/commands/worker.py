@@ -53,13 +53,15 @@ def worker(
         str | None, setting("idle-unload", "Free the memory after so long without work.", metavar="TIME")
     ] = None,
     swap_after: Annotated[
-        str, setting("swap-after", "The least time for which a model with work stays.", metavar="TIME")
+        str, setting("swap-after", "The least time before a busy model gives way to another.", metavar="TIME")
     ] = "60s",
     hours: Annotated[
-        str | None, setting("hours", "Work only then, as in 'mon-fri 19:00-07:00, sat-sun'.", metavar="TIMES")
+        str | None,
+        setting("hours", "Working hours, such as 'mon-fri 19:00-07:00, sat-sun'.", metavar="TIMES"),
     ] = None,
     timezone: Annotated[
-        str | None, setting("timezone", "Of --hours. By default this machine's.", metavar="ZONE")
+        str | None,
+        setting("timezone", "The time zone of --hours. By default this machine's.", metavar="ZONE"),
     ] = None,
     lease: Annotated[
         str, setting("lease", "How long others wait for this worker if it dies.", metavar="TIME")
@@ -69,9 +71,13 @@ def worker(
     ] = "10m",
     metrics_port: Annotated[
         int | None,
-        setting("metrics-port", "Serve /metrics, /health and /ready. 0 takes a free one.", min=0, max=65535),
+        setting(
+            "metrics-port", "The port for /metrics, /health and /ready. 0 takes a free one.", min=0, max=65535
+        ),
     ] = None,
-    metrics_host: Annotated[str, setting("metrics-host", "Their address. They need no key.")] = "127.0.0.1",
+    metrics_host: Annotated[
+        str, setting("metrics-host", "The address for metrics, which need no key.")
+    ] = "127.0.0.1",
 ) -> None:
     """Serve batches from a shared Redis until stopped."""
     require_engine()
