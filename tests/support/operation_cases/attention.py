@@ -139,3 +139,32 @@ def sparse_attention(on, random, rows, pick, types, entries, shape):
 
     tolerance = 2 * F32_NOISE if on.backend.exact else _BF16_NOISE
     return Result(on.get(out), lambda: list(map(expected, range(len(queries)))), tolerance)
+
+
+@cases(11, type=[Type.F32, Type.E4M3_32])
+def extend_recent(on, random, rows, pick, type, kept=5, width=96):
+    """Its rows are sequences. Each gets fewer or more new rows than are kept, and then one more."""
+    history = random.normal(rows, 5 * kept, width)[pick]
+    firsts, lengths = random.integers(kept, 2 * kept, rows)[pick], (1 + np.arange(rows))[pick]
+    pages = on.empty_pages([kept] * len(history), kept, width, type)
+
+    def extend(starts, counts):
+        """Returns the end of each sequence's joined rows."""
+        owners = np.arange(len(history)).repeat(counts)
+        positions = np.concatenate([start + np.arange(n) for start, n in zip(starts, counts, strict=True)])
+        joined = on.out(len(owners) + kept * len(history), width, type)
+        recent = on.describe(pages, owners, kept, width, type)
+        on.backend.extend_recent(joined, on.put(history[owners, positions]), on.put(positions), recent)
+        places = (counts + kept).cumsum()[:, None] + np.arange(-kept - 1, 0)
+        on.backend.gather(out := on.out(places.size, width), joined, on.put(places.ravel()))
+        return on.get(out).reshape(len(history), -1)
+
+    extend(np.zeros_like(firsts), firsts)
+    ends = firsts + lengths
+    found = np.hstack([extend(firsts, lengths), extend(ends, np.ones_like(ends))])
+
+    def expected():
+        places = ends[:, None] + np.r_[-kept - 1 : 0, -kept:1]
+        return maths.rounded(history[np.arange(len(history))[:, None], places].reshape(-1, width), type)
+
+    return Result(found, expected, EQUAL)

@@ -4,7 +4,7 @@ import numpy as np
 
 from haloq.native import Type
 from haloq.worker.files.tensor_types import WEIGHT_TYPES
-from support.operation_cases.case import F32_NOISE, Result, cases
+from support.operation_cases.case import EQUAL, F32_NOISE, Result, cases
 from support.reference import maths
 
 FLOATS = (Type.F32, Type.F16, Type.BF16)
@@ -46,6 +46,19 @@ def matmul_in_parts(on, random, rows, pick, type, shape):
     )
 
 
+@cases(19, types=[(Type.Q8_0, Type.F16, Type.Q8_0), (Type.Q4_K,) * 4])
+def matmuls(on, random, rows, pick, types):
+    weights = [random.weights(on, type, 37 - 9 * index, 256) for index, type in enumerate(types)]
+    x = random.normal(rows, 256)[pick]
+    outs = [on.out(len(x), weight.rows) for weight, _ in weights]
+    on.backend.matmuls(outs, on.put(x), [weight for weight, _ in weights])
+    return Result(
+        np.hstack([on.get(out) for out in outs]),
+        lambda: np.hstack([x @ values().T for _, values in weights]),
+        F32_NOISE if on.backend.exact else _INT8_NOISE,
+    )
+
+
 @cases(61, type=QUANTISED)
 def matmul_of_inputs_that_need_no_rounding(on, random, rows, pick, type):
     weight, values = random.weights(on, type, 75, 768)
@@ -53,6 +66,19 @@ def matmul_of_inputs_that_need_no_rounding(on, random, rows, pick, type):
     x[:, 5::32], x[1], x[2] = 127 / 64, 127 / 64, -127 / 64  # the last two give the largest sums
     on.backend.matmul(out := on.out(len(x[pick]), 75), on.put(x[pick]), weight)
     return Result(on.get(out), lambda: x[pick] @ values().T)
+
+
+@cases(61, count=[7, 300])
+def group_pairs(on, random, rows, pick, count, used=3):
+    """Places depend on the batch, so a row's result is the expert that has each of its places."""
+    ids = np.sort([random.permutation(count)[:used] for _ in range(rows)])[pick]
+    outs = on.out(ids.size, 1, Type.I32), on.out(*ids.shape, Type.I32), on.out(1, count + 1, Type.I32)
+    on.backend.group_pairs(*outs, on.put(ids), tally := on.put(np.ones((2, count), int)))
+    pairs, places, [starts] = map(on.get, outs)
+    order, sizes = ids.argsort(axis=None, kind="stable"), np.bincount(ids.ravel(), minlength=count)
+    assert np.array_equal(pairs.ravel(), order) and np.array_equal(places.ravel(), order.argsort())
+    assert np.array_equal(on.get(tally), [1 + sizes, 1 + (sizes > 0)])
+    return Result(starts.searchsorted(places, side="right") - 1, lambda: ids, EQUAL)
 
 
 @cases(700, types=[(Type.Q8_0,) * 3], shape=[(32, 2048)])

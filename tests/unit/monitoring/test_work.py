@@ -36,7 +36,7 @@ def test_health_follows_progress(situation, healthy, ready):
 
 
 def test_every_counter_of_the_engine_is_exported():
-    names = sorted(asdict(Counters()).keys() - {"ledger_bytes", "progress"})
+    names = sorted(asdict(Counters()).keys() - {"ledger_bytes", "loaded_share", "progress"})
     marks = {name: 1000 + index for index, name in enumerate(names)}
     values = set(values_of(metrics_of(counters=marks).collect()).values())
     assert [name for name, mark in marks.items() if mark not in values] == []
