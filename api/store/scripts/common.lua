@@ -1,5 +1,5 @@
 -- Stands before every script. ARGV[1] is a JSON object; further arguments are binary values.
--- docs/reference/surface.md lists the keys. Only commands of Redis 6.2 are used.
+-- docs/reference/stored-formats.md lists the keys. Only commands of Redis 6.2 are used.
 --
 -- A full Redis refuses a script only at its first write, and never refuses a removal. So the scripts
 -- that must work when it is full (renew, cancel, delete) remove something first.

@@ -1,4 +1,4 @@
--- Every change to a schedule. `action` names one of the functions below; docs/reference/surface.md lists the keys.
+-- Every change to a schedule. `action` names one of the functions below; docs/reference/stored-formats.md lists the keys.
 local SCHEDULES, TOTALS, HISTORY = 'haloq:schedules', 'haloq:schedule_totals', 100
 
 local function key(part)

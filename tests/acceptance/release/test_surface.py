@@ -28,9 +28,7 @@ def test_a_new_name_is_added_to_the_list(present):
 
 
 def test_the_reference_has_every_promised_name():
-    text = "".join(
-        (CHECKOUT / "docs" / page).read_text() for page in ("reference/surface.md", "reference/monitoring.md")
-    )
+    text = "".join(page.read_text() for page in (CHECKOUT / "docs/reference").glob("*.md"))
     words = set(re.findall(r"[\w/{}-]+", text)) | set(re.findall(r"\w+", text))
 
     def name_in(line):

@@ -1,4 +1,4 @@
-"""Runs the walk-through of docs/guides/sources.md as it is written."""
+"""Runs the walk-through of docs/guides/schedules.md as it is written."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import pytest
 from support.documents import picture, read_sheet, write_docx, write_pdf
 from support.vision import SMOLVLM, tiny_vision
 
-PAGE = Path(__file__).parents[3] / "docs" / "guides" / "sources.md"
+PAGE = Path(__file__).parents[3] / "docs" / "guides" / "schedules.md"
 
 
 def fill(inbox):

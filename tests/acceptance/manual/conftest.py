@@ -1,0 +1,1 @@
+from support.service_fixtures import *  # noqa: F403
