@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import io
 import json
 import secrets
 import zlib
@@ -27,8 +28,10 @@ _Path = list[str | int]
 
 def pack(value: Any) -> bytes:
     """An iterator within it is stored as a list, whose items are never all in memory."""
-    compressor = zlib.compressobj(1)
-    return b"".join([*filter(None, map(compressor.compress, _json_pieces(value))), compressor.flush()])
+    compressor, packed = zlib.compressobj(1), io.BytesIO()
+    packed.writelines(map(compressor.compress, _json_pieces(value)))
+    packed.write(compressor.flush())
+    return packed.getvalue()
 
 
 def _json_pieces(value: Any) -> Iterator[bytes]:

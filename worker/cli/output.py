@@ -115,13 +115,12 @@ def _claim(partial: Path, output: str) -> BinaryIO:
     """Two commands that wrote one file would each end well, and leave a mix."""
     file = open(partial, "wb", opener=lambda path, flags: os.open(path, flags & ~os.O_TRUNC, 0o666))  # noqa: SIM115
     is_taken = False
-    if sys.platform != "win32":
+    try:
         import fcntl
 
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            is_taken = isinstance(error, BlockingIOError)  # or else its file system has no locks
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (ImportError, OSError) as error:
+        is_taken = isinstance(error, BlockingIOError)  # or else the system, or this disk, has no such locks
     if is_taken or not _has_name(file, partial):
         file.close()
         raise HaloqError(f"another haloq is writing {output}: wait for it, or name another file")

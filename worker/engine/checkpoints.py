@@ -110,8 +110,10 @@ class Checkpoints:
         )
         due = [each for each in sequences if each.job.identity and self._saved_at.get(each, now) <= latest]
         for job in {each.job for each in due if each.choice.tokens or each.job.prompt_logprobs}:
-            records = json.dumps([*(choice.record() for choice in job.choices), job.prompt_logprobs.record()])
-            self._files.write(self._name(job, ".answers"), [records.encode()])
+            # One at a time, as each is several times larger until it is bytes.
+            answers = [json.dumps(choice.record()).encode() + b"," for choice in job.choices]
+            of_prompt = json.dumps(job.prompt_logprobs.record()).encode()
+            self._files.write(self._name(job, ".answers"), [b"[", *answers, of_prompt, b"]"])
         for sequence in sorted(due, key=lambda each: self._saved_lengths.get(each, 0) - each.position):
             if time.monotonic() > deadline:
                 break
