@@ -115,7 +115,8 @@ def test_an_install_with_its_own_dependencies_runs_a_batch(clone, image_source, 
         requirement = build(way, image_source if way == "wheel" else clone, tmp_path / "dist")
     installed = install(requirement, tmp_path / "environment", "--no-compile")
     [package] = (tmp_path / "environment").glob("lib/*/site-packages/haloq")
-    assert list(package.glob("native/*.hsaco")) and not list(package.parent.glob("**/fake_gpu"))
+    assert {"gfx1151.hsaco", "sm_80.ptx", "sm_90a.ptx"} <= {path.name for path in package.glob("native/*")}
+    assert not list(package.parent.glob("**/fake_gpu"))
     source, output = write_jsonl(tmp_path / "in.jsonl", chat_lines(3)), tmp_path / "out.jsonl"
     haloq("run", source, "--model", model, "--output", output, program=installed, cwd=tmp_path)
     assert [line["response"]["status_code"] for line in read_jsonl(output)] == [200] * 3
