@@ -19,6 +19,7 @@ def profile(settings, jobs_for):
     phases = {"prefill": defaultdict(Counter), "decode": defaultdict(Counter)}
     with mock.patch.object(loading, "CpuBackend", _Recorder), loading.open_engine(settings) as engine:
         recorder, counters = engine.model.backend, engine.counters
+        engine.model.replayable = False  # a replay hides its operations, and also saves the time of Python
         for job in jobs_for(engine):
             engine.submit(job)
         while not engine.idle:
