@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from haloq.api.wire.bodies import CHAT_URL, parse_body
 from haloq.api.wire.errors import HaloqError, RequestError
-from haloq.native import softmax
+from haloq.native import CpuBackend, Type
+from haloq.native.sample_rows import RESULT, SETTINGS_BYTES, FixedSettings, pack_step
 from haloq.worker.engine.sampling import non_finite_logits
 from haloq.worker.frontend.frontend import Frontend
 from haloq.worker.frontend.tokenizer import Tokenizer
+from haloq.worker.layers.sampling import mask_words
 from haloq.worker.tools.quality.panel import Case
 
 PANEL_CHECKPOINT = "df42c109f1defefcbfcedbe7d905718a12266e40"
@@ -62,11 +64,11 @@ def score_case(
     tokenizer: Tokenizer, encoded: EncodedCase, blocks: Iterable[NDArray[np.float32]]
 ) -> CaseScore:
     """`blocks` hold a row of logits for each target."""
-    losses, likeliest = [], []
+    backend, losses, likeliest = CpuBackend(1), [], []
     for target, logits in zip(encoded.targets, (row for block in blocks for row in block), strict=True):
         if not np.isfinite(logits).all():
             raise non_finite_logits()
-        losses.append(softmax(logits, 1.0)[1] - float(logits[target]))
+        losses.append(-_logprob(backend, logits, target))
         likeliest.append(int(logits.argmax()))
     misses = (index for index, target in enumerate(encoded.targets) if likeliest[index] != target)
 
@@ -86,6 +88,20 @@ def score_case(
         ),
         absolute_error=sum(abs(losses[index] + token.logprob) for index, token in enumerate(reference)),
     )
+
+
+def _logprob(backend: CpuBackend, logits: NDArray[np.float32], token: int) -> float:
+    """By the sampler's operation, so that it has the bits of an answer's log-probability."""
+    row = backend.allocate(logits.nbytes).view(Type.F32, 1, len(logits))
+    result, settings, unused = (
+        backend.allocate(size).view(Type.I32, 1, size // 4)
+        for size in (RESULT.itemsize, SETTINGS_BYTES, logits.nbytes)
+    )
+    forcing = FixedSettings(key=0, vocabulary=len(logits)).pack() + pack_step(0, 0, token, -1, -1, -1, 0)
+    backend.upload(settings, np.frombuffer(forcing, np.int32))
+    backend.upload(row, logits)
+    backend.sample(result, row, settings, unused.columns(0, mask_words(len(logits))), unused)
+    return float(backend.download(result).view(RESULT)["logprob"].item())
 
 
 def summarize(scores: Sequence[CaseScore], judged: bool) -> dict[str, Any]:
