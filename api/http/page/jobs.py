@@ -122,11 +122,13 @@ class Jobs:
 
     def sweep(self) -> None:
         """Removes the files that no batch has had for a day."""
+        used: set[str] = set()
         for batch_id, job in self._stored():
+            used.update(file.id for file in job.files)  # not touched, which a reader would take for a change
             with suppress(NotFoundError):
                 self._batches.status(batch_id)
-                self._uploads.keep([_file_name(batch_id), *(file.id for file in job.files)])
-        self._uploads.remove_unused()
+                self._uploads.keep(_file_name(batch_id))
+        self._uploads.remove_unused(used)
 
 
 def _file_name(batch_id: str) -> str:

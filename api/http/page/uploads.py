@@ -5,7 +5,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -57,12 +57,12 @@ class Uploads:
             with suppress(OSError):
                 self.path(name).unlink()
 
-    def keep(self, names: Iterable[str]) -> None:
-        for name in names:
-            with suppress(OSError):
-                os.utime(self.path(name))
+    def keep(self, name: str) -> None:
+        with suppress(OSError):
+            os.utime(self.path(name))
 
-    def remove_unused(self) -> None:
+    def remove_unused(self, used: Container[str]) -> None:
         oldest = time.time() - UNUSED_SECONDS
         with suppress(OSError):
-            self.remove([path.name for path in self.folder.iterdir() if path.stat().st_mtime < oldest])
+            old = [path.name for path in self.folder.iterdir() if path.stat().st_mtime < oldest]
+            self.remove(name for name in old if name not in used)
