@@ -6,6 +6,7 @@ import time
 import pytest
 
 from haloq.api import Client, HaloqError
+from haloq.api.documents.stamps import FileStamp
 from haloq.api.http.page import feed
 from haloq.api.http.page.feeder import Order
 from haloq.api.http.page.job import Job
@@ -186,9 +187,9 @@ def test_files_stay_as_long_as_a_batch_has_them(client, tmp_path):
     def left():
         return {name for name, file in files.items() if uploads.path(file["id"]).exists()}
 
-    jobs = Jobs(batches, uploads, 60)
+    jobs, being_read = Jobs(batches, uploads, 60), FileStamp(uploads.path(files["own"]["id"]))
     jobs.sweep()
-    assert left() == {"own", "shared", "new"}
+    assert left() == {"own", "shared", "new"} and not being_read.has_changed()
     jobs.forget(kept[0])
     assert left() == {"shared", "new"}
 
