@@ -51,7 +51,7 @@ void sparse_attention(const SparseAttention& op, const Context& context) {
     return context.device.launch(kernel::sparse_attention_exact, {op.out.rows, op.sinks.width}, op);
   }
   // Heads are shared out for as long as there are compute units for them.
-  u32 heads = kSparseHeads;
+  u32 heads = sparse_heads(context.target);
   while (heads > 16 && op.out.rows * tiles(op.sinks.width, heads / 2) <= context.device.compute_units())
     heads /= 2;
   const auto& fast = op.window.width == 512 ? kernel::sparse_attention_512 : kernel::sparse_attention;

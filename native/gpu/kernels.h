@@ -49,6 +49,8 @@ struct Product {
   Type type;
   u32 runs;  // of 32 values, in a row
   u32 block_runs, block_bytes;
+  u32 tile_rows;     // of weights, in a workgroup
+  bool beside_last;  // the launch before it is another product of the same x
   Matrix matrices[kMatricesPerLaunch];
 };
 
@@ -73,6 +75,8 @@ struct GroupList {
   u32 tokens;  // the most in a group
   u32 most_groups;
 };
+
+constexpr i32 kMostExperts = 2048;
 
 // ---- Streams
 
@@ -99,7 +103,7 @@ struct SplitAttention {
 
 struct SharedHeads {
   SparseAttention attention;
-  u32 heads;  // in a workgroup: a multiple of 16, up to kSparseHeads
+  u32 heads;  // in a workgroup: a multiple of 16, up to sparse_heads
 };
 
 // ---- Selection
@@ -215,7 +219,7 @@ DECLARE(select_score_exact, Scores, kScoredKeys)
 DECLARE(select_best, Scores, 256)
 DECLARE(sample_summarise, SampleBlocks, 256)
 DECLARE(sample_draw, SampleBlocks, 1024)
-DECLARE(route, Route, 256)
+DECLARE(route, Route, 32)
 DECLARE(group_pairs, GroupPairs, 256)
 #undef DECLARE_PRODUCTS
 #undef DECLARE_TUNED

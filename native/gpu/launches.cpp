@@ -61,6 +61,8 @@ void swiglu(const Swiglu& op, const Context& context) {
 }
 
 void route(const Route& op, const Context& context) {
+  if (op.logits.width > kMostExperts)
+    throw std::invalid_argument("the GPU chooses among up to " + std::to_string(kMostExperts) + " experts");
   context.device.launch(kernel::route, {op.logits.rows}, op);
 }
 

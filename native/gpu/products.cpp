@@ -24,7 +24,7 @@ Type unpacker_of(const Context& context, const View& weight) {
 }
 
 View staged_columns(bool fast, i64 width) {
-  return fast ? columns_of(Type::F16, tiles(width, kLargestDepth) * kLargestDepth)
+  return fast ? columns_of(Type::F16, tiles(width, kStagedDepth) * kStagedDepth)
               : columns_of(Type::F32, width);
 }
 
@@ -50,38 +50,45 @@ struct Staged {
   const float* scales;
   i64 tokens;
   const GroupList* list = nullptr;
+  i64 likely_groups = 0;
+  bool used = false;  // by the launch before
 };
 
 // All the matrices are of the kind of `weight`.
-void multiply(const Context& context, const Staged& staged, const View& weight, Tokens size,
-              std::span<const Matrix> matrices) {
+void multiply(const Context& context, Staged& staged, const View& weight, Tokens size,
+              std::span<const Matrix> all) {
   const bool fast = staged.x.type == Type::F16;
   const Type unpacker = unpacker_of(context, weight);
   const ProductShape shape = fast ? product_shape(context.target, unpacker, size) : kExact;
   const Kernel<Product> chosen = fast ? fast_kernel(context.target, unpacker, size) : kernel::matmul_exact;
-  const u32 block_runs = tiles(block_values(weight.type), 32);
-  Product product{staged.x,
-                  staged.scales,
-                  staged.list ? staged.list->groups : nullptr,
-                  u32(staged.tokens),
-                  weight.type,
-                  u32(weight.width / 32),
-                  block_runs,
-                  u32(row_bytes(weight.type, 32 * block_runs)),
-                  {}};
-  while (!matrices.empty()) {
-    const i64 count = std::min<i64>(matrices.size(), kMatricesPerLaunch);
-    std::ranges::copy(matrices.first(count), product.matrices);
-    const i64 weight_tiles =
-        tiles(std::ranges::max(matrices.first(count), {}, &Matrix::rows).rows, shape.weight_rows);
-    const Grid grid = staged.list ? Grid{weight_tiles, staged.list->most_groups, count}
-                                  : Grid{tiles(staged.tokens, shape.tokens), weight_tiles, count};
+  const i64 token_tiles = staged.list ? staged.likely_groups : tiles(staged.tokens, shape.tokens);
+  Product product{};
+  product.x = staged.x, product.scales = staged.scales, product.tokens = staged.tokens;
+  product.groups = staged.list ? staged.list->groups : nullptr;
+  product.type = weight.type, product.runs = weight.width / 32;
+  product.block_runs = tiles(block_values(weight.type), 32);
+  product.block_bytes = row_bytes(weight.type, 32 * product.block_runs);
+  while (!all.empty()) {
+    const std::span<const Matrix> matrices = all.first(std::min<i64>(all.size(), kMatricesPerLaunch));
+    const auto workgroups = [&](i32 rows) {
+      i64 count = 0;
+      for (const Matrix& matrix : matrices) count += token_tiles * tiles(matrix.rows, rows);
+      return count;
+    };
+    product.tile_rows =
+        fast ? choose_weight_rows(context.target, context.device.compute_units(), shape, workgroups)
+             : shape.weight_rows;
+    product.beside_last = std::exchange(staged.used, true);
+    std::ranges::copy(matrices, product.matrices);
+    const i64 weight_tiles = tiles(std::ranges::max(matrices, {}, &Matrix::rows).rows, product.tile_rows);
+    const Grid grid = staged.list ? Grid{weight_tiles, staged.list->most_groups, std::ssize(matrices)}
+                                  : Grid{token_tiles, weight_tiles, std::ssize(matrices)};
     context.device.launch(chosen, grid, product);
-    matrices = matrices.subspan(count);
+    all = all.subspan(matrices.size());
   }
 }
 
-void multiply_dense(const Context& context, const Staged& staged, const View& weight,
+void multiply_dense(const Context& context, Staged& staged, const View& weight,
                     std::span<const Matrix> matrices) {
   i64 rows = 0;
   for (const Matrix& matrix : matrices) rows += matrix.rows;
@@ -120,17 +127,17 @@ View expert_matrix(Type type, i64 rows, i64 width) {
 
 void matmul(const Matmul& op, const Context& context) {
   const i64 parts = op.x.width / op.weight.width, outputs = op.weight.rows / parts;
-  in_turns(context, op.x, op.weight.width, is_fast(context, op.weight), outputs,
-           [&](i64 first, const Staged& staged) {
-             std::vector<Matrix> matrices;
-             for (i64 part = 0; part < parts; ++part) {
-               Matrix& matrix = matrices.emplace_back(
-                   matrix_of(rows_of(op.weight, part * outputs, outputs), op.out, first));
-               matrix.out += 4 * part * outputs;
-               matrix.first_token = part * staged.tokens;
-             }
-             multiply_dense(context, staged, op.weight, matrices);
-           });
+  in_turns(
+      context, op.x, op.weight.width, is_fast(context, op.weight), outputs, [&](i64 first, Staged staged) {
+        std::vector<Matrix> matrices;
+        for (i64 part = 0; part < parts; ++part) {
+          Matrix& matrix =
+              matrices.emplace_back(matrix_of(rows_of(op.weight, part * outputs, outputs), op.out, first));
+          matrix.out += 4 * part * outputs;
+          matrix.first_token = part * staged.tokens;
+        }
+        multiply_dense(context, staged, op.weight, matrices);
+      });
 }
 
 // Neighbours of one kind share a launch.
@@ -145,7 +152,7 @@ void matmuls(const Matmuls& op, const Context& context) {
     return;
   }
   const auto kind = [&](i64 i) { return std::pair(op.weights[i].type, unpacker_of(context, op.weights[i])); };
-  in_turns(context, op.x, op.x.width, fast, outputs, [&](i64 first, const Staged& staged) {
+  in_turns(context, op.x, op.x.width, fast, outputs, [&](i64 first, Staged staged) {
     std::vector<Matrix> matrices;
     for (i64 i = 0; i < count; ++i) {
       matrices.push_back(matrix_of(op.weights[i], op.outs[i], first));
@@ -199,12 +206,15 @@ void experts(const Experts& op, const Context& whole) {
     context.device.launch(kernel::experts_stage, {rows + 1}, list);
     const Matrix inward[] = {role(0, gates, gate, 0), role(1, ups, up, 0)},
                  outward[] = {role(2, downs, op.out, first)};
+    const i64 likely_groups = std::max(tiles(rows, tokens), tiles(rows, usual_pairs));
+    Staged inputs{x, scales, rows, &list, likely_groups},
+        activations{hidden, scales, rows, &list, likely_groups};
     const bool alike = op.gate_type == op.up_type;
-    multiply(context, {x, scales, rows, &list}, gates, size, std::span(inward).first(alike ? 2 : 1));
-    if (!alike) multiply(context, {x, scales, rows, &list}, ups, size, std::span(inward).last(1));
+    multiply(context, inputs, gates, size, std::span(inward).first(alike ? 2 : 1));
+    if (!alike) multiply(context, inputs, ups, size, std::span(inward).last(1));
     context.device.launch(kernel::experts_stage_hidden, {rows},
                           Stage{hidden, scales, gate, pairs, op.weights, up, op.limit});
-    multiply(context, {hidden, scales, rows, &list}, downs, size, outward);
+    multiply(context, activations, downs, size, outward);
   }
 }
 

@@ -6,6 +6,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from haloq.worker.files.folders import cache_folder
 from haloq.worker.files.hub import resolve_model
 from haloq.worker.tools.synthetic.model import write_synthetic
 
@@ -45,6 +46,21 @@ def v4_mixed_header():
 def real_sparse(architecture, **changes):
     """The real length and layout, with holes for most weights. DeepSeek's take 1.5 GiB of disk."""
     return _synthetic(architecture, "real", {"contents": "sparse"} | changes)
+
+
+def kept_model(architecture, preset="real", **changes):
+    """A large one that llama.cpp opens too, written once into $HALOQ_CACHE."""
+    name = "-".join([architecture, preset, *(f"{key}={value}" for key, value in sorted(changes.items()))])
+    path = cache_folder() / f"{name}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_synthetic(path, architecture, preset, dialect="llama.cpp", **changes)
+    return path
+
+
+def deep_v41(experts=64):
+    """V4.1 at its real depth and widths. With 64 experts it takes 33 GiB, and with 128 it takes 57."""
+    return kept_model("deepseek41", expert_count=experts, engram_least_prime=10_000)
 
 
 def _synthetic(architecture, preset, changes):

@@ -3,9 +3,11 @@
 import os
 import struct
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,11 +32,16 @@ class NewTensor:
 
 
 def write_gguf(
-    path: Path, metadata: Mapping[str, Any], tensors: Sequence[NewTensor], header_only: bool = False
+    path: Path,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[NewTensor],
+    header_only: bool = False,
+    threads: int = 1,
 ) -> None:
     """Python's numbers are stored in 32 bits where they fit. A NumPy value keeps its own type.
 
     The file appears under its name only when it is complete and on the disk. One writer at a time.
+    Each of `threads` takes whole tensors.
     """
     alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     header = bytearray(MAGIC + struct.pack("<IQQ", _VERSION, len(tensors), len(metadata)))
@@ -52,9 +59,10 @@ def write_gguf(
         with partial.open("wb") as file:
             file.write(header)
             if not header_only:
-                for tensor, offset in zip(tensors, offsets, strict=False):
-                    _write_tensor(file, tensor, len(header) + offset)
                 file.truncate(len(header) + offsets[-1])
+                starts = (len(header) + offset for offset in offsets)
+                with ThreadPoolExecutor(threads) as pool:
+                    list((pool.map if threads > 1 else map)(_write_tensor, repeat(partial), tensors, starts))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -62,11 +70,12 @@ def write_gguf(
         partial.unlink(missing_ok=True)
 
 
-def _write_tensor(file: BinaryIO, tensor: NewTensor, offset: int) -> None:
+def _write_tensor(path: Path, tensor: NewTensor, offset: int) -> None:
     if tensor.chunks is None:
         return
-    file.seek(offset)
-    written = sum(file.write(np.ascontiguousarray(chunk).data) for chunk in tensor.chunks)
+    with path.open("r+b") as file:
+        file.seek(offset)
+        written = sum(file.write(np.ascontiguousarray(chunk).data) for chunk in tensor.chunks)
     if written != tensor.nbytes:
         raise ValueError(f"{tensor.name} needs {tensor.nbytes} bytes, but was given {written}")
 

@@ -36,8 +36,10 @@ class GreedyChoice:
         self.tokens = list(record)
 
 
-def random_jobs(engine: Engine, prompt_tokens: int, output_tokens: int, sequences: int) -> Iterator[Job]:
-    random = np.random.default_rng(0)
+def random_jobs(
+    engine: Engine, prompt_tokens: int, output_tokens: int, sequences: int, seed: int = 0
+) -> Iterator[Job]:
+    random = np.random.default_rng(seed)
     for number in range(sequences):
         prompt = random.integers(engine.model.layout.vocabulary, size=prompt_tokens, dtype=np.int32)
         yield Job(str(number), prompt, output_tokens, [GreedyChoice(output_tokens)])

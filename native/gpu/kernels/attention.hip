@@ -50,6 +50,7 @@ class WaveAttention {
     if (!find_queries()) return;
     const i32 first = grid_z() * kSegmentEntries;
     if (first >= most_visible_) return;
+    if (split_.sums || op_.out.rows == op_.cache.table.rows) prefetch_segment(first);
     const float* rows[kLaneRows];
     UNROLL for (u32 r = 0; r < kLaneRows; ++r) rows[r] = op_.queries.row(row_[r]) + head_[r] * 16 * used_;
     UNROLL for (u32 c = 0; c < chunks; ++c) queries(c) = c < used_ ? load_rows(rows, 16 * c) : Rows{};
@@ -115,6 +116,19 @@ class WaveAttention {
     least_visible_ = same_in_wave(reduce_wave(least, [](u32 a, u32 b) { return min(a, b); }));
     most_visible_ = same_in_wave(reduce_wave(most, [](u32 a, u32 b) { return max(a, b); }));
     return true;
+  }
+
+  // In a decode step nobody else brings these entries into the cache.
+  DEVICE void prefetch_segment(i32 first) const {
+    constexpr u32 kPageLanes = 32 * kTile / kSegmentEntries;
+    const i32 entry = first + lane() / kPageLanes * kTile;
+    if (entry >= most_visible_) return;
+    const u8* keys =
+        page_of(op_.cache, sequence_, entry / kTile) + 2 * fragment_start(16 * used_, key_head(), 0, 0);
+    for (u32 line = lane() % kPageLanes; line < 16 * used_; line += kPageLanes) {
+      prefetch(keys + 128 * line);
+      prefetch(keys + 2 * values_start(op_.cache) + 128 * line);
+    }
   }
 
   // At the edge, some of the entries are hidden from some of the queries.
@@ -207,7 +221,7 @@ KERNEL(attention_256) { WaveAttention<16>(op).run(); }
 
 // Grid: rows, groups of kJoinedColumns.
 KERNEL(attention_join) {
-  constexpr u32 kAtOnce = 8;
+  constexpr u32 kAtOnce = 18;
   const Attention& attention = op.attention;
   const u32 column = grid_y() * kJoinedColumns + thread(), head = column / u32(attention.head_width);
   if (column >= u32(attention.out.width)) return;

@@ -78,6 +78,7 @@ constexpr u32 kRowLoads = 5;  // of the usual widths, this wastes least
 // This thread's share of a whole row, in ascending order.
 template <u32 at_once, class Read, class Use>
 DEVICE void for_row(u32 width, Read read, Use use) {
+  if (at_once > 2 && width <= 512) return for_some<2>(thread(), width, read, use);
   ROLLED for (u32 first = thread(); first < width; first += 256 * at_once)
       for_some<at_once>(first, width, read, use);
 }

@@ -18,8 +18,8 @@ DEVICE u32x2 as_high_bytes(u32 word) {
 DEVICE Halves f32_halves(const void* values) {
   Halves out;
   UNROLL for (int i = 0; i < 8; ++i) {
-    const u32x2 pair = load<u32x2>(static_cast<const u8*>(values) + 8 * i);
-    out[i] = to_halves(clamp(float_of(pair[0]), kLargestHalf), clamp(float_of(pair[1]), kLargestHalf));
+    const float* pair = static_cast<const float*>(values) + 2 * i;
+    out[i] = to_halves(clamp(pair[0], kLargestHalf), clamp(pair[1], kLargestHalf));
   }
   return out;
 }
@@ -28,14 +28,12 @@ DEVICE u32 bf16_pair(u32 word) {
   return to_halves(clamp(from_bf16(word), kLargestHalf), clamp(float_of(word & 0xffff0000), kLargestHalf));
 }
 
-DEVICE Halves bf16_halves(const u8* values) {
-  Halves out = load<Halves>(values);
+DEVICE Halves bf16_halves(Halves out) {
   UNROLL for (int i = 0; i < 8; ++i) out[i] = bf16_pair(out[i]);
   return out;
 }
 
-DEVICE Halves e4m3_halves(const u8* codes, float scale) {
-  const u32x4 words = load<u32x4>(codes);
+DEVICE Halves e4m3_halves(u32x4 words, float scale) {
   const u32 factor = both_halves(min(scale * 256, kLargestHalf));
   Halves out;
   UNROLL for (int i = 0; i < 8; ++i) {
@@ -45,8 +43,8 @@ DEVICE Halves e4m3_halves(const u8* codes, float scale) {
   return out;
 }
 
-DEVICE Halves e2m1_halves(const u8* row, u32 chunk, float scale) {
-  const u32x4 words = load<u32x4>(row + chunk / 2 * 16) >> chunk % 2 * 4;
+DEVICE Halves e2m1_halves(u32x4 codes, u32 chunk, float scale) {
+  const u32x4 words = codes >> chunk % 2 * 4;
   const u32 factor = both_halves(min(scale, 8192.f));
   Halves out;
   UNROLL for (int i = 0; i < 8; ++i) {
@@ -59,47 +57,55 @@ DEVICE Halves e2m1_halves(const u8* row, u32 chunk, float scale) {
 // Values 16 * chunk and on of an index key or query.
 DEVICE Halves key_halves(Type type, const u8* row, u32 width, u32 chunk) {
   if (type == Type::F32) return f32_halves(row + 64 * chunk);
-  return e2m1_halves(row, chunk, from_e8m0(row[width / 2 + chunk / 2]));
+  return e2m1_halves(load<u32x4>(row + chunk / 2 * 16), chunk, from_e8m0(row[width / 2 + chunk / 2]));
 }
 
-// The same of any entry.
-template <Type type>
-DEVICE Halves entry_halves(const u8* row, u32 width, u32 chunk) {
-  const u32 head = width - kBf16Tail;
-  switch (type) {
-    case Type::BF16:
-      return bf16_halves(row + 32 * chunk);
-    case Type::E4M3_32:
-      return e4m3_halves(row + 16 * chunk, from_e8m0(row[width + chunk / 2]));
-    case Type::E2M1_16:
-      return e2m1_halves(row, chunk, from_e4m3(row[width / 2 + chunk]));
-    case Type::E4M3_TAIL:
-      if (16 * chunk >= head) return bf16_halves(row + 2 * (16 * chunk - head));
-      return e4m3_halves(row + 2 * kBf16Tail + 16 * chunk, from_e8m0(row[2 * kBf16Tail + head + chunk / 4]));
-    default:
-      return key_halves(type, row, width, chunk);
+// The same of any entry, in two steps, so that the loads of the usual types can go ahead of their use.
+template <u32 count>
+class EntryChunks {
+ public:
+  template <class Chunk>
+  DEVICE void fetch(Type type, const u8* row, u32 width, Chunk chunk_of) {
+    const auto coded = [&](u32 i, u32 codes, u32 scale) {
+      low_[i] = load<u32x4>(row + codes), high_[i][0] = row[scale];
+    };
+    row_ = row;
+    if (type == Type::E4M3_32) {
+      UNROLL for (u32 i = 0; i < count; ++i) coded(i, 16 * chunk_of(i), width + chunk_of(i) / 2);
+    } else if (type == Type::E2M1_16) {
+      UNROLL for (u32 i = 0; i < count; ++i) coded(i, chunk_of(i) / 2 * 16, width / 2 + chunk_of(i));
+    } else if (type == Type::BF16) {
+      UNROLL for (u32 i = 0; i < count; ++i) low_[i] = load<u32x4>(row + 32 * chunk_of(i)),
+                                             high_[i] = load<u32x4>(row + 32 * chunk_of(i) + 16);
+    }
   }
-}
 
-template <Type type>
-struct KnownType {
-  static constexpr Type kValue = type;
+  // Calls put(i, halves).
+  template <class Chunk, class Put>
+  DEVICE void unpack(Type type, u32 width, Chunk chunk_of, Put put) const {
+    if (type == Type::E4M3_32) {
+      UNROLL for (u32 i = 0; i < count; ++i) put(i, e4m3_halves(low_[i], from_e8m0(high_[i][0])));
+    } else if (type == Type::E2M1_16) {
+      UNROLL for (u32 i = 0; i < count; ++i)
+          put(i, e2m1_halves(low_[i], chunk_of(i), from_e4m3(high_[i][0])));
+    } else if (type == Type::BF16) {
+      UNROLL for (u32 i = 0; i < count; ++i) put(i, bf16_halves(join(low_[i], high_[i])));
+    } else {
+      ROLLED for (u32 i = 0; i < count; ++i) put(i, read_now(type, width, chunk_of(i)));
+    }
+  }
+
+ private:
+  DEVICE Halves read_now(Type type, u32 width, u32 chunk) const {
+    if (type != Type::E4M3_TAIL) return key_halves(type, row_, width, chunk);
+    const u32 head = width - kBf16Tail;
+    if (16 * chunk >= head) return bf16_halves(load<Halves>(row_ + 2 * (16 * chunk - head)));
+    const u8* codes = row_ + 2 * kBf16Tail;
+    return e4m3_halves(load<u32x4>(codes + 16 * chunk), from_e8m0(codes[head + chunk / 4]));
+  }
+
+  const u8* row_;
+  u32x4 low_[count] = {}, high_[count] = {};  // codes, and then a scale; or sixteen BF16 values
 };
-
-// Calls work(KnownType<type>{}), so that its loads need no branch between them.
-template <class Work>
-DEVICE void with_entry_type(Type type, Work work) {
-  switch (type) {
-#define HALOQ_CASE(name) \
-  case Type::name:       \
-    return work(KnownType<Type::name>{});
-    HALOQ_CASE(BF16)
-    HALOQ_CASE(E4M3_32)
-    HALOQ_CASE(E2M1_16)
-    HALOQ_CASE(E2M1_32) HALOQ_CASE(E4M3_TAIL)
-#undef HALOQ_CASE
-        default : return work(KnownType<Type::F32>{});
-  }
-}
 
 }  // namespace haloq::gpu

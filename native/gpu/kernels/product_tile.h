@@ -15,7 +15,7 @@ struct ProductTile {
   // False if none does. Workgroups that run at the same time share the larger of their two operands.
   DEVICE bool locate(const Product& op, ProductShape shape) {
     const Matrix& matrix = op.matrices[grid_z()];
-    const u32 first_weight = (op.groups ? grid_x() : grid_y()) * shape.weight_rows;
+    const u32 first_weight = (op.groups ? grid_x() : grid_y()) * op.tile_rows;
     if (first_weight >= matrix.rows) return false;
     u32 first = grid_x() * shape.tokens;
     if (op.groups) {
@@ -28,7 +28,7 @@ struct ProductTile {
     weights += u64{first_weight} * stride;
     out = matrix.out + u64{first} * out_stride + 4 * first_weight;
     first_token = matrix.first_token + first;
-    weight_rows = min<u32>(matrix.rows - first_weight, shape.weight_rows);
+    weight_rows = min<u32>(matrix.rows - first_weight, op.tile_rows);
     return tokens > 0;
   }
 };

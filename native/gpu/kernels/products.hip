@@ -7,11 +7,11 @@ namespace haloq::gpu {
 template <Type type, Tokens size>
 static DEVICE void product(const Product& op) {
   constexpr ProductShape kShape = product_shape(kTarget, type, size);
-  if (ProductTile tile; tile.locate(op, kShape)) ProductLoop<type, kShape>(op, tile).run();
+  ProductLoop<type, kShape>(op).run();
 }
 
 #define DEFINE_PRODUCT(size_name, size, name, type) \
-  KERNEL(matmul_##size_name##_##name) { product<type, Tokens::size>(op); }
+  EARLY_KERNEL(matmul_##size_name##_##name) { product<type, Tokens::size>(op); }
 #define DEFINE_PRODUCTS(name, type) HALOQ_PRODUCT_SIZES(DEFINE_PRODUCT, name, type)
 HALOQ_UNPACKERS(DEFINE_PRODUCTS)
 

@@ -3,15 +3,39 @@
 
 namespace haloq::gpu {
 
-// Grid: rows.
+// Takes the best that is left, so many times over, and lists those. A lane looks only at its own ranks.
+template <class Rank>
+static DEVICE void choose_experts(i32* ids, u32 used, u32 experts, Rank rank) {
+  u32* ranks = shared<u32[kMostExperts]>();
+  u32 best = 0, best_id = 0;
+  const auto offer = [&](u32 id, u32 own) {
+    if (own > best) best = own, best_id = id;
+  };
+  for (u32 i = lane(); i < experts; i += 32) offer(i, ranks[i] = rank(i));
+  for (u32 choice = 0; choice < used; ++choice) {
+    const u32 top = reduce_wave(best, [](u32 a, u32 b) { return max(a, b); });
+    const u32 id = reduce_wave(best == top ? best_id : ~0u, [](u32 a, u32 b) { return min(a, b); });
+    if (id % 32 != lane()) continue;
+    ranks[id] = best = 0;
+    for (u32 i = lane(); i < experts; i += 32) offer(i, ranks[i]);
+  }
+  for (u32 first = 0; first < experts; first += 32) {
+    const bool taken = first + lane() < experts && ranks[first + lane()] == 0;
+    const u32 takers = ballot(taken);
+    if (taken) ids[__builtin_popcount(takers & ((1u << lane()) - 1))] = first + lane();
+    ids += __builtin_popcount(takers);
+  }
+}
+
+// Grid: rows, each of which has one wave.
 KERNEL(route) {
   const u32 experts = op.logits.width, used = op.ids.width;
   const float* logits = op.logits.row(grid_x());
   i32* ids = op.ids.row<i32>(grid_x());
   float largest = -kInfinity;
   if (op.scoring == Scoring::Softmax) {
-    for (u32 i = thread(); i < experts; i += 256) largest = max(largest, logits[i]);
-    largest = workgroup_max(largest);
+    for (u32 i = lane(); i < experts; i += 32) largest = max(largest, logits[i]);
+    largest = reduce_wave(largest, [](float a, float b) { return max(a, b); });
   }
   const auto score = [&](u32 i) {
     if (op.scoring == Scoring::Sigmoid) return sigmoid(logits[i]);
@@ -19,15 +43,15 @@ KERNEL(route) {
   };
   if (op.choose) {
     const i32 bias_row = op.bias_rows ? *op.bias_rows.row<i32>(grid_x()) : 0;
-    const auto rank = [&](u32 i) { return rank_of(score(i) + (op.biases ? op.biases.row(bias_row)[i] : 0)); };
-    write_best(ids, used, experts, rank, [](u32 i) { return i; });
+    choose_experts(ids, used, experts,
+                   [&](u32 i) { return rank_of(score(i) + (op.biases ? op.biases.row(bias_row)[i] : 0)); });
     barrier();
   }
-  for (u32 choice = thread(); choice < used; choice += 256) {
-    float total = 0;
-    for (u32 i = 0; i < used; ++i) total += score(ids[i]);
-    op.weights.row(grid_x())[choice] = op.factor * score(ids[choice]) / (total + 1e-20f);
-  }
+  float total = 0;
+  for (u32 choice = lane(); choice < used; choice += 32) total += score(ids[choice]);
+  total = wave_sum(total) + 1e-20f;
+  for (u32 choice = lane(); choice < used; choice += 32)
+    op.weights.row(grid_x())[choice] = op.factor * score(ids[choice]) / total;
 }
 
 // Grid: experts. Each thread takes one stretch of the pairs: first it counts, and then it knows where to
@@ -37,7 +61,11 @@ KERNEL(group_pairs) {
   const u32 first = min(thread() * stretch, tokens), end = min(first + stretch, tokens);
   const auto for_pairs = [&](auto use) {
     for (u32 token = first; token < end; ++token) {
-      for (u32 choice = 0; choice < used; ++choice) use(token, choice, op.ids.row<u32>(token)[choice]);
+      for (u32 choice = 0; choice < used; choice += 8) {
+        u32 ids[8];
+        UNROLL for (u32 i = 0; i < 8; ++i) ids[i] = op.ids.row<u32>(token)[min(choice + i, used - 1)];
+        UNROLL for (u32 i = 0; i < 8; ++i) use(token, choice + i, choice + i < used ? ids[i] : ~0u);
+      }
     }
   };
   u32 earlier = 0, own = 0;

@@ -81,32 +81,30 @@ KERNEL(swiglu) {
 }
 
 KERNEL(add_experts) {
-  constexpr u32 kColumns = kChunk / 256, kAtOnce = 4;
-  const u32 used = op.places.width, width = op.sum.width, first = grid_y() * kChunk + thread();
-  const auto part = [&](u32 choice) {
-    return op.places.row<u32>(grid_x())[min(choice, used - 1)] - u32(op.first);
+  constexpr u32 kAtOnce = 8;
+  struct Terms {
+    float sum, parts[kAtOnce];
   };
-  const auto is_held = [&](u32 choice) { return choice < used && part(choice) < u32(op.parts.rows); };
-  bool any = false;
-  for (u32 choice = 0; choice < used; ++choice) any |= is_held(choice);
-  if (!any) return;
-  float *sum = op.sum.row(grid_x()), totals[kColumns];
-  UNROLL for (u32 i = 0; i < kColumns; ++i) totals[i] = sum[min(first + 256 * i, width - 1)];
-  for (u32 choice = 0; choice < used; choice += kAtOnce) {
-    float parts[kAtOnce][kColumns];
-    UNROLL for (u32 j = 0; j < kAtOnce; ++j) {
-      UNROLL for (u32 i = 0; i < kColumns; ++i) {
-        // Minus zero changes no sum.
-        parts[j][i] =
-            is_held(choice + j) ? op.parts.row(part(choice + j))[min(first + 256 * i, width - 1)] : -0.f;
-      }
-    }
-    UNROLL for (u32 j = 0; j < kAtOnce; ++j) {
-      UNROLL for (u32 i = 0; i < kColumns; ++i) totals[i] += parts[j][i];
-    }
-  }
-  UNROLL for (u32 i = 0; i < kColumns; ++i) {
-    if (first + 256 * i < width) sum[first + 256 * i] = totals[i];
+  const u32 used = op.places.width;
+  float* sum = op.sum.row(grid_x());
+  for (u32 first = 0; first < used; first += kAtOnce) {
+    u32 rows[kAtOnce], held = 0;
+    UNROLL for (u32 j = 0; j < kAtOnce; ++j) rows[j] =
+        op.places.row<u32>(grid_x())[min(first + j, used - 1)] - u32(op.first);
+    UNROLL for (u32 j = 0; j < kAtOnce; ++j) held |= (first + j < used && rows[j] < u32(op.parts.rows)) << j;
+    if (!held) continue;
+    const float* parts[kAtOnce];  // those that are not held cost only a second look at the sum
+    UNROLL for (u32 j = 0; j < kAtOnce; ++j) parts[j] = held >> j & 1 ? op.parts.row(rows[j]) : sum;
+    const auto read = [&](u32 i) {
+      Terms terms{sum[i], {}};
+      UNROLL for (u32 j = 0; j < kAtOnce; ++j) terms.parts[j] = parts[j][i];
+      return terms;
+    };
+    for_columns(op.sum.width, read, [&](u32 i, Terms terms) {
+      UNROLL for (u32 j = 0; j < kAtOnce; ++j) terms.sum =
+          held >> j & 1 ? terms.sum + terms.parts[j] : terms.sum;
+      sum[i] = terms.sum;
+    });
   }
 }
 

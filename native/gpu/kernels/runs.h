@@ -2,6 +2,7 @@
 #pragma once
 
 #include <fragments.h>
+#include <iq2_tables.h>
 
 namespace haloq::gpu {
 
@@ -23,6 +24,11 @@ DEVICE u32x2 byte_halves(u32 word) {
                add_halves(pick_bytes(0x64, word, 0x04030402), less)};
 }
 
+// Two whole numbers below 1024, as halves.
+DEVICE u32 small_numbers(u32 both) { return add_halves(both | 0x64006400, 0xe400e400); }
+DEVICE u32 low_twice(u32 both) { return pick_bytes(0, both, 0x01000100); }
+DEVICE u32 high_twice(u32 both) { return pick_bytes(0, both, 0x03020302); }
+
 // Eight byte codes, as (code - zero) * scale.
 template <u32 zero>
 DEVICE u32x4 scaled_codes(u32 first, u32 second, u32 scale) {
@@ -31,13 +37,18 @@ DEVICE u32x4 scaled_codes(u32 first, u32 second, u32 scale) {
                multiply_halves(b[1], scale)};
 }
 
-// Eight byte codes, as (code - zero) * scale - least.
+// Eight byte codes, as (code - zero) * factor + offset. Those are the low and the high half of `both`.
 template <u32 zero = 0>
-DEVICE u32x4 offset_codes(u32 first, u32 second, float scale, float least) {
+DEVICE u32x4 offset_codes(u32 first, u32 second, u32 both) {
   const u32x2 a = byte_halves<zero>(first), b = byte_halves<zero>(second);
-  const u32 factor = both_halves(scale), offset = both_halves(-least);
+  const u32 factor = low_twice(both), offset = high_twice(both);
   return u32x4{fma_halves(a[0], factor, offset), fma_halves(a[1], factor, offset),
                fma_halves(b[0], factor, offset), fma_halves(b[1], factor, offset)};
+}
+
+// A block's scale times the low of two whole numbers, and minus its minimum times the high one.
+DEVICE u32 factor_and_offset(u32 scale_and_minimum, u32 numbers) {
+  return multiply_halves(scale_and_minimum ^ 0x80000000, small_numbers(numbers));
 }
 
 // The six-bit scale and minimum of one run of 32 in a Q4_K block, from the block's first 16 bytes.
@@ -46,9 +57,6 @@ DEVICE u32x2 q4_k_factors(u32x4 head, u32 run) {
   if (run < 4) return u32x2{scale & 63, least & 63};
   return u32x2{(low & 15) | (scale >> 2 & 48), (low >> 4 & 15) | (least >> 2 & 48)};
 }
-
-// Seven sign bits, and an eighth that makes their count even.
-constexpr u32 iq2_signs(u32 seven) { return seven | (__builtin_popcount(seven) & 1) << 7; }
 
 template <Type type>
 struct Run;
@@ -108,9 +116,8 @@ struct Run<Type::Q2_K> : WithoutTables {
   }
   DEVICE u32x4 unpack(u32 piece, u32 run, const NoTables&) const {
     const Halves own = codes >> run % 4 * 2 & 0x03030303;
-    const u32 both = factors >> piece / 2 * 8;
-    return offset_codes(own[2 * piece], own[2 * piece + 1], from_half(scales) * (both & 15),
-                        from_half(scales >> 16) * (both >> 4 & 15));
+    const u32 numbers = (factors >> piece / 2 * 8 & 255) * 0x1001;
+    return offset_codes(own[2 * piece], own[2 * piece + 1], factor_and_offset(scales, numbers & 0x000f000f));
   }
 };
 
@@ -125,8 +132,8 @@ struct Run<Type::Q4_K> : WithoutTables {
   DEVICE u32x4 unpack(u32 piece, u32 run, const NoTables&) const {
     const Halves own = codes >> run % 2 * 4 & 0x0f0f0f0f;
     const u32x2 factors = q4_k_factors(head, run);
-    return offset_codes(own[2 * piece], own[2 * piece + 1], from_half(head[0]) * factors[0],
-                        from_half(head[0] >> 16) * factors[1]);
+    return offset_codes(own[2 * piece], own[2 * piece + 1],
+                        factor_and_offset(head[0], factors[0] | factors[1] << 16));
   }
 };
 
@@ -147,41 +154,10 @@ struct Run<Type::Q6_K> : WithoutTables {
   }
 };
 
-// Eight F16 values an entry: the grid's 256 runs divided by 8, then the 128 patterns of signs.
-struct alignas(16) Iq2Words {
-  u32 words[256 + 128][4];
-};
-
-constexpr Iq2Words iq2_words() {
-  constexpr u32 eighths[3] = {0x3c00, 0x4240, 0x4560};
-  Iq2Words table{};
-  for (u32 i = 0; i < 8; ++i) {
-    const u32 shift = i % 2 * 16;
-    for (u32 j = 0; j < 256; ++j)
-      table.words[j][i / 2] |= eighths[formats::Iq2XxsGrid::kPoints[j] >> 2 * i & 3] << shift;
-    for (u32 j = 0; j < 128; ++j) table.words[256 + j][i / 2] |= (iq2_signs(j) >> i & 1) << (15 + shift);
-  }
-  return table;
-}
-
-TABLE Iq2Words kIq2Words = iq2_words();
-
 template <>
 struct Run<Type::IQ2_XXS> {
-  // Without copies, the signs come from the table too. Where look-ups are the limit, they are computed.
   template <u32 copies>
-  struct Tables {
-    static constexpr u32 kEntries = copies ? 256 * copies : 256 + 128;
-    u32x4 entries[kEntries];
-    DEVICE void fill(u32 threads) {
-      UNROLL for (u32 first = 0; first < kEntries; first += threads) {
-        const u32 i = first + thread();
-        if (i < kEntries)
-          entries[i] = load_weights<u32x4, 16>(
-              reinterpret_cast<const u8*>(kIq2Words.words[i / (copies ? copies : 1)]));
-      }
-    }
-  };
+  using Tables = Iq2Tables<copies>;
   u32 scale;
   u32x2 codes;
   DEVICE void fetch(const u8* block, u32 run) {
@@ -190,16 +166,8 @@ struct Run<Type::IQ2_XXS> {
   }
   template <u32 copies>
   DEVICE u32x4 unpack(u32 piece, u32, const Tables<copies>& tables) const {
-    const u32 factor = both_halves(from_half(scale) * (codes[1] >> 27 | 1)),
-              point = codes[0] >> 8 * piece & 255;
-    u32x4 out;
-    if constexpr (copies == 0) {
-      out = tables.entries[point] | tables.entries[256 + (codes[1] >> 7 * piece & 127)];
-    } else {
-      const u32 signs = formats::signs_of_sevens(u32(codes[1])) >> 8 * piece & 255;
-      out = tables.entries[point * copies + lane() % copies];
-      UNROLL for (u32 i = 0; i < 4; ++i) out[i] |= signs * (0x40008000u >> 2 * i) & 0x80008000;
-    }
+    const u32 factor = multiply_halves(low_twice(scale), low_twice(small_numbers(codes[1] >> 27 | 1)));
+    u32x4 out = tables.signed_point(codes, piece);
     UNROLL for (int i = 0; i < 4; ++i) out[i] = multiply_halves(out[i], factor);
     return out;
   }
@@ -210,7 +178,7 @@ struct Run<kAnyType> : WithoutTables {
   DecodedRun decoded;
   DEVICE u32x4 unpack(u32 piece, u32, const NoTables&) const {
     return offset_codes<128>(decoded.codes[2 * piece] ^ 0x80808080, decoded.codes[2 * piece + 1] ^ 0x80808080,
-                             decoded.scale[piece / 2], decoded.minimum[piece / 2]);
+                             to_halves(decoded.scale[piece / 2], -decoded.minimum[piece / 2]));
   }
 };
 

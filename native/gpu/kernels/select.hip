@@ -95,13 +95,18 @@ static DEVICE void score_keys(const Scores& op) {
         rows[r] = entry_of(select.keys, sequence, held_entries[r]);
       }
       held_sequence = sequence;
-      const auto unpack = [&](Type type) {
+      if (select.keys.type == Type::F32) {
+        const float* floats[kLaneRows];
+        UNROLL for (u32 r = 0; r < kLaneRows; ++r) floats[r] = reinterpret_cast<const float*>(rows[r]);
+        UNROLL for (u32 c = 0; c < most_chunks; ++c) {
+          if (c < chunks) keys[c] = load_rows(floats, 16 * c);
+        }
+      } else {
         UNROLL for (u32 c = 0; c < most_chunks; ++c) {
           if (c < chunks)
-            keys[c] = rows_from([&](u32 r) { return key_halves(type, rows[r], 16 * chunks, c); });
+            keys[c] = rows_from([&](u32 r) { return key_halves(Type::E2M1_32, rows[r], 16 * chunks, c); });
         }
-      };
-      select.keys.type == Type::F32 ? unpack(Type::F32) : unpack(Type::E2M1_32);
+      }
     }
     float scores[kLaneRows] = {};
     for (u32 head = 0; head < heads; head += 16) {

@@ -7,7 +7,13 @@ namespace {
 // The two lists of one row: its window, then its global entries.
 class Attended {
  public:
-  DEVICE Attended(const SparseAttention& op, u32 row) : op_(op), row_(row) {}
+  DEVICE Attended(const SparseAttention& op, u32 row)
+      : op_(op),
+        row_(row),
+        first_in_window_(op.ranges.row<u32>(row)[0]),
+        entry_bytes_(row_bytes(op.entries.type, op.entries.width)),
+        pages_(op.entries.table ? op.entries.table.row<const u8*>(*op.entries.owners.row<i32>(row))
+                                : nullptr) {}
 
   DEVICE Type type(bool global) const { return global ? op_.entries.type : op_.window.type; }
 
@@ -15,34 +21,43 @@ class Attended {
     if (!global) return op_.ranges.row<u32>(row_)[1];
     if (!op_.selected) return op_.visible ? *op_.visible.row<u32>(row_) : 0;
     const i32* selected = op_.selected.row<i32>(row_);
-    u32 low = 0, high = op_.selected.width;
-    if (selected[high - 1] >= 0) return high;
-    while (low < high) {  // finds where the padding starts
-      const u32 middle = (low + high) / 2;
-      selected[middle] >= 0 ? low = middle + 1 : high = middle;
-    }
-    return low;
+    const u32 width = op_.selected.width;
+    if (selected[width - 1] >= 0) return width;
+    u32 count = 0;
+    for (u32 i = lane(); i < width; i += 32) count += selected[i] >= 0;
+    return wave_sum(count);
   }
 
-  DEVICE const u8* entry(bool global, u32 i) const {
-    if (!global) return op_.window.row<u8>(op_.ranges.row<u32>(row_)[0] + i);
-    const u32 index = op_.selected ? op_.selected.row<u32>(row_)[i] : i;
-    return entry_of(op_.entries, *op_.entries.owners.row<i32>(row_), index);
+  // Three steps, each of which ends in a load.
+  struct Place {
+    const u8* block;
+    u32 offset;
+    DEVICE const u8* address() const { return block + offset; }
+  };
+  DEVICE u32 index(bool global, u32 i) const {
+    return !global ? first_in_window_ + i : op_.selected ? op_.selected.row<u32>(row_)[i] : i;
   }
+  DEVICE Place place(bool global, u32 index) const {
+    if (!global) return {op_.window.row<u8>(index), 0};
+    const u32 in_page = op_.entries.page_entries;
+    return {pages_[index / in_page], u32(op_.entries.offset) + index % in_page * entry_bytes_};
+  }
+  DEVICE const u8* entry(bool global, u32 i) const { return place(global, index(global, i)).address(); }
 
  private:
   const SparseAttention& op_;
-  const u32 row_;
+  const u32 row_, first_in_window_, entry_bytes_;
+  const u8* const* const pages_;
 };
 
 // A wave has 16 heads and a slice of the columns, so that its queries and sums stay in registers.
-constexpr u32 kChunks = most_value_columns(kTarget) / 16;
-constexpr u32 kSlices = kFastEntryWidth / 16 / kChunks;
+constexpr u32 kSlices = kSparseSlices;
+constexpr u32 kChunks = kFastEntryWidth / 16 / kSlices;
 constexpr u32 kFragments = EntryTile::kFragments;
 
 struct SparseMemory {
   EntryTile entries;
-  u32x4 scores[kSparseHeads / 16][kSlices][kFragments][2][32];
+  u32x4 scores[sparse_heads(kTarget) / 16][kSlices][kFragments][2][32];
 
   DEVICE void put_scores(u32 team, u32 slice, u32 fragment, f32x8 sums) {
     scores[team][slice][fragment][0][lane()] = low_part(Halves(sums));
@@ -54,16 +69,50 @@ struct SparseMemory {
 };
 static_assert(kTarget == Target::Gfx1151 || sizeof(SparseMemory) <= sparse_workgroup(kTarget).shared_bytes);
 
-DEVICE void unpack_entries(EntryTile& tile, Type type, const u8* entry, u32 width) {
-  with_entry_type(type, [&](auto known) {
-    Halves halves[EntryTile::kThreadChunks];
-    UNROLL for (u32 i = 0; i < EntryTile::kThreadChunks; ++i) {
-      halves[i] =
-          entry_halves<decltype(known)::kValue>(entry, width, min(EntryTile::own_chunk(i), width / 16 - 1));
-    }
-    UNROLL for (u32 i = 0; i < EntryTile::kThreadChunks; ++i) tile.put(EntryTile::own_chunk(i), halves[i]);
-  });
-}
+// One list's tiles. Each load that an entry needs is started a tile before the one that depends on it.
+class EntryStream {
+ public:
+  DEVICE EntryStream(const Attended& attended, bool global, u32 count, u32 width)
+      : attended_(attended), type_(attended.type(global)), global_(global), count_(count), width_(width) {
+    const u32 first = index_at(0), second = index_at(1);
+    index_ = index_at(2);
+    const Attended::Place nearest = attended.place(global, first);
+    place_ = attended.place(global, second);
+    fetch(nearest);
+  }
+
+  DEVICE void put(EntryTile& tile) const {
+    chunks_.unpack(
+        type_, width_, [&](u32 i) { return chunk(i); },
+        [&](u32 i, Halves halves) { tile.put(EntryTile::own_chunk(i), halves); });
+  }
+
+  DEVICE void move_past(u32 tile) {
+    if ((tile + 1) * kEntries >= count_) return;
+    fetch(place_);
+    place_ = attended_.place(global_, index_);
+    index_ = index_at(tile + 3);
+  }
+
+  static constexpr u32 kEntries = 16 * kFragments;
+
+ private:
+  DEVICE u32 index_at(u32 tile) const {
+    return attended_.index(global_, min(tile * kEntries + EntryTile::own_entry(), count_ - 1));
+  }
+  DEVICE u32 chunk(u32 i) const { return min(EntryTile::own_chunk(i), width_ / 16 - 1); }
+  DEVICE void fetch(Attended::Place place) {
+    chunks_.fetch(type_, place.address(), width_, [&](u32 i) { return chunk(i); });
+  }
+
+  const Attended& attended_;
+  const Type type_;
+  const bool global_;
+  const u32 count_, width_;
+  u32 index_;
+  Attended::Place place_;
+  EntryChunks<EntryTile::kThreadChunks> chunks_;
+};
 
 // The workgroup unpacks each entry once for all its heads.
 DEVICE void attend(const SharedHeads& shared_heads, u32 width) {
@@ -88,14 +137,12 @@ DEVICE void attend(const SharedHeads& shared_heads, u32 width) {
   TiledMean<kChunks> mean([&](u32 r) { return op.sinks.row(0)[head(r)] * kLog2E; });
   ROLLED for (u32 global = 0; global < 2; ++global) {
     const u32 count = same_in_wave(attended.count(global));
-    const auto locate = [&](u32 first) {
-      return attended.entry(global, min(first + EntryTile::own_entry(), count - 1));
-    };
-    const u8* entry = count ? locate(0) : nullptr;
-    for (u32 first = 0; first < count; first += 16 * kFragments) {
-      unpack_entries(memory.entries, attended.type(global), entry, width);
+    if (count == 0) continue;
+    EntryStream stream(attended, global, count, width);
+    ROLLED for (u32 first = 0; first < count; first += EntryStream::kEntries) {
+      stream.put(memory.entries);
+      stream.move_past(first / EntryStream::kEntries);
       barrier();
-      entry = locate(first + 16 * kFragments);
       if (first_head < end_head) {
         f32x8 scores[kFragments] = {};
         UNROLL for (u32 c = 0; c < kChunks; ++c) {
@@ -106,7 +153,6 @@ DEVICE void attend(const SharedHeads& shared_heads, u32 width) {
         }
         UNROLL for (u32 f = 0; f < kFragments; ++f) memory.put_scores(team, slice, f, scores[f]);
       }
-      prefetch(entry + min(64 * EntryTile::own_chunk(0), width / 2));
       barrier();
       if (first_head < end_head) {
         f32x8 scores[kFragments];

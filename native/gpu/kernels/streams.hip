@@ -19,10 +19,10 @@ DEVICE float mixing_weight(float logit, u32 rounds, float epsilon) {
   largest = max(largest, from_lane_xor<2>(largest));
   float mix = exp(logit - largest);
   mix = mix / row_sum(mix) + epsilon;
-  mix /= column_sum(mix) + epsilon;
+  mix *= fast_reciprocal(column_sum(mix) + epsilon);
   for (u32 round = 1; round < rounds; ++round) {
-    mix /= row_sum(mix) + epsilon;
-    mix /= column_sum(mix) + epsilon;
+    mix *= fast_reciprocal(row_sum(mix) + epsilon);
+    mix *= fast_reciprocal(column_sum(mix) + epsilon);
   }
   return mix;
 }
@@ -30,46 +30,69 @@ DEVICE float mixing_weight(float logit, u32 rounds, float epsilon) {
 constexpr u32 kWaveOutputs = kStreamWeights / 8;
 
 // Rows and outputs that do not exist repeat the last.
-template <Type type>
+template <Type type, u32 alignment>
 DEVICE void sum_products(const StreamSums& all) {
   const StreamWeights& op = all.weights;
   const auto row_of = [&](u32 r) { return min(grid_x() * kWeighedRows + r, u32(op.out.rows) - 1); };
   const u32 end = min<u32>((grid_y() + 1) * kChunk, op.streams.width);
   float sums[kWeighedRows][kWaveOutputs] = {}, squares = 0;
+  // The loop below waits for each of its rounds of loads.
+  if (const u32 column = grid_y() * kChunk + 32 * lane(); column < end) {
+    prefetch(op.streams.row(row_of(wave())) + column);
+    UNROLL for (u32 i = 0; i < kWaveOutputs; ++i) {
+      prefetch(op.projection.row<u8>(min(kWaveOutputs * wave() + i, u32(op.out.width) - 1)) +
+               row_bytes(type, column));
+    }
+  }
   for (u32 column = grid_y() * kChunk + 4 * lane(); column < end; column += 128) {
-    float weights[kWaveOutputs][4];
+    u32x4 words[kWaveOutputs];
     UNROLL for (u32 i = 0; i < kWaveOutputs; ++i) {
       const u8* row = op.projection.row<u8>(min(kWaveOutputs * wave() + i, u32(op.out.width) - 1));
-      UNROLL for (u32 k = 0; k < 4; ++k) {
-        weights[i][k] = type == Type::F32 ? float_of(load<u32x4>(row + 4 * column)[k])
-                                          : from_half(load<u32x2>(row + 2 * column)[k / 2] >> k % 2 * 16);
+      if constexpr (type == Type::F32) {
+        words[i] = load_at<u32x4, alignment>(row + 4 * column);
+      } else {
+        const u32x2 halves = load_at<u32x2, alignment>(row + 2 * column);
+        words[i] = u32x4{halves[0], halves[1]};
       }
     }
-    const u32x4 own = load<u32x4>(op.streams.row(row_of(wave())) + column);
+    const auto weight = [&](u32 i, u32 k) {
+      return type == Type::F32 ? float_of(words[i][k]) : from_half(words[i][k / 2] >> k % 2 * 16);
+    };
+    u32x4 x[kWeighedRows];
+    UNROLL for (u32 r = 0; r < kWeighedRows; ++r) x[r] =
+        load_at<u32x4, alignment>(op.streams.row(row_of(r)) + column);
+    const u32x4 own = load_at<u32x4, alignment>(op.streams.row(row_of(wave())) + column);
     UNROLL for (u32 k = 0; k < 4; ++k) squares = fma(float_of(own[k]), float_of(own[k]), squares);
     UNROLL for (u32 r = 0; r < kWeighedRows; ++r) {
-      const u32x4 x = load<u32x4>(op.streams.row(row_of(r)) + column);
       UNROLL for (u32 i = 0; i < kWaveOutputs; ++i) {
-        UNROLL for (u32 k = 0; k < 4; ++k) sums[r][i] = fma(weights[i][k], float_of(x[k]), sums[r][i]);
+        UNROLL for (u32 k = 0; k < 4; ++k) sums[r][i] = fma(weight(i, k), float_of(x[r][k]), sums[r][i]);
       }
     }
   }
-  const auto write = [&](u32 r, u32 place, float part) {
-    const float sum = wave_sum(part);
-    if (lane() > 0 || grid_x() * kWeighedRows + r >= u32(op.out.rows)) return;
-    all.sums.row(row_of(r))[grid_y() * kStreamSums + place] = sum;
-  };
-  write(wave(), kStreamWeights, squares);
+  // Lane 3 * r + i keeps the sum of row r and output i, and the next lane the squares.
+  float kept = wave_sum(squares);
   UNROLL for (u32 r = 0; r < kWeighedRows; ++r) {
-    UNROLL for (u32 i = 0; i < kWaveOutputs; ++i) write(r, kWaveOutputs * wave() + i, sums[r][i]);
+    UNROLL for (u32 i = 0; i < kWaveOutputs; ++i) {
+      const float sum = wave_sum(sums[r][i]);
+      kept = lane() == kWaveOutputs * r + i ? sum : kept;
+    }
   }
+  const bool of_squares = lane() == kWaveOutputs * kWeighedRows;
+  const u32 r = of_squares ? wave() : lane() / kWaveOutputs;
+  if (lane() > kWaveOutputs * kWeighedRows || grid_x() * kWeighedRows + r >= u32(op.out.rows)) return;
+  const u32 place = of_squares ? kStreamWeights : kWaveOutputs * wave() + lane() % kWaveOutputs;
+  all.sums.row(row_of(r))[grid_y() * kStreamSums + place] = kept;
 }
 
 }  // namespace
 
 // Grid: groups of kWeighedRows, chunks. Each wave has three of the outputs, and the squares of one row.
 KERNEL(stream_weights_sum) {
-  op.weights.projection.type == Type::F32 ? sum_products<Type::F32>(op) : sum_products<Type::F16>(op);
+  const View &projection = op.weights.projection, &streams = op.weights.streams;
+  const u64 places = reinterpret_cast<u64>(projection.data) | reinterpret_cast<u64>(streams.data);
+  if (projection.type == Type::F32) return sum_products<Type::F32, 4>(op);
+  (places | projection.stride | streams.stride) % 16 ? sum_products<Type::F16, 4>(op)
+                                                     : sum_products<Type::F16, 16>(op);
 }
 
 // Grid: rows. Lanes 0 to 15 have the matrix, and the next eight the read and write weights.

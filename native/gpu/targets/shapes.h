@@ -53,10 +53,17 @@ struct ProductShape {
   i32 weight_pitch = 0;
   i32 table_copies = 0;  // with eight, no two lanes of a load meet in a bank
   i32 shared_bytes = 0;
+  i32 copiers =
+      0;  // threads that only copy. Where a compute unit has few waves, they spare the others the stalls
+  i32 wave_rows = 0;  // 8 halves the time of a wave, which is what a lone token waits for
+  bool wide_mma = false;
 };
 
 constexpr ProductShape kExact{64, 16, 64, 128};
-constexpr i32 kLargestDepth = 256;
+constexpr i32 kStagedDepth = 256;  // staged rows are padded to a multiple
+#ifndef V_SWAP
+#define V_SWAP 1
+#endif
 
 constexpr i32 step_bytes(Type unpacker, i32 depth) {
   const auto of = [depth](Type type) {
@@ -73,20 +80,26 @@ constexpr i32 step_bytes(Type unpacker, i32 depth) {
 
 constexpr ProductShape nvidia_product_shape(Target target, Type unpacker, Tokens size) {
   const bool wide = size == Tokens::Wide, hopper = target == Target::Sm90;
-  ProductShape shape{0, wide ? 128 : size == Tokens::Medium ? 32 : 8, 0, wide ? 128 : kLargestDepth};
+  const bool few_bits = step_bytes(unpacker, kStagedDepth) < 100;
+  ProductShape shape{0, wide ? 128 : size == Tokens::Medium ? 32 : 8, 0, wide ? 128 : kStagedDepth};
+  if (few_bits && size == Tokens::Narrow) shape.depth *= 2;
   // An odd number of 16-byte pieces spreads the rows over the banks.
   const i32 bytes = step_bytes(unpacker, shape.depth) + 16 - step_alignment(unpacker);
   shape.weight_pitch = 16 * (tiles(bytes, 16) | 1);
   shape.table_copies = unpacker != Type::IQ2_XXS ? 0 : wide && !hopper ? 1 : 8;
   const i32 rest = 256 * 16 * shape.table_copies + 16, most_bytes = (hopper ? 227 : 99) * 1024 - rest;
-  shape.weight_rows = wide ? (hopper ? 256 : 128) : shape.weight_pitch < 128 ? 128 : 64;
+  shape.weight_rows = wide ? (hopper ? 256 : 128) : few_bits ? 128 : 64;
   for (;; shape.weight_rows /= 2) {
     const i32 held = 2 * shape.tokens * shape.depth + shape.weight_rows * shape.weight_pitch;
     shape.stage_bytes = 1024 * tiles(held, 1024);
     if (2 * shape.stage_bytes <= most_bytes) break;
   }
-  shape.threads = 2 * shape.weight_rows;
-  shape.stages = most_bytes / shape.stage_bytes < 3 ? 2 : 3;
+  // Routers are F32, and too small to be shared out in 64 rows.
+  shape.wide_mma = hopper && (wide || (size == Tokens::Medium && unpacker != Type::F32));
+  shape.wave_rows = V_SWAP && size == Tokens::Narrow && !few_bits ? 8 : 16;
+  shape.copiers = wide || few_bits ? 0 : 128;
+  shape.threads = 32 * shape.weight_rows / shape.wave_rows + shape.copiers;
+  shape.stages = most_bytes / shape.stage_bytes < 3 || shape.depth > kStagedDepth ? 2 : 3;
   shape.shared_bytes = shape.stages * shape.stage_bytes + rest;
   return shape;
 }
@@ -94,7 +107,7 @@ constexpr ProductShape nvidia_product_shape(Target target, Type unpacker, Tokens
 // gfx1151 has no medium size.
 constexpr ProductShape product_shape(Target target, Type unpacker, Tokens size) {
   if (target != Target::Gfx1151) return nvidia_product_shape(target, unpacker, size);
-  return size == Tokens::Wide ? ProductShape{256, 128, 128, 64} : ProductShape{64, 16, 32, kLargestDepth};
+  return size == Tokens::Wide ? ProductShape{256, 128, 128, 64} : ProductShape{64, 16, 32, kStagedDepth};
 }
 
 // The quickest size for so many groups of about so many tokens, each with a matrix of so many rows.
@@ -111,6 +124,21 @@ constexpr Tokens choose_tokens(Target target, i64 compute_units, Type unpacker, 
   const i64 wide_time = tiles(workgroups(Tokens::Wide), compute_units) * rows(Tokens::Wide) * 3;
   const i64 medium_time = tiles(workgroups(Tokens::Medium), compute_units) * rows(Tokens::Medium) * 2;
   return wide_time < medium_time ? Tokens::Wide : Tokens::Medium;
+}
+
+// With few tokens a product is as quick as its busiest compute unit reads, so NVIDIA's workgroups may take
+// fewer rows of weights than they could. `workgroups` gives their number if each takes so many.
+template <class Workgroups>
+constexpr i32 choose_weight_rows(Target target, i64 compute_units, ProductShape shape,
+                                 Workgroups workgroups) {
+  if (target == Target::Gfx1151 || shape.tokens > 32) return shape.weight_rows;
+  const auto time = [&](i32 rows) {
+    return tiles(workgroups(rows), compute_units) * (rows + 8 + shape.tokens);
+  };
+  i32 best = shape.weight_rows;
+  const i32 step = shape.wide_mma ? 64 : shape.wave_rows;
+  for (i32 rows = best - step; rows > 0; rows -= step) best = time(rows) < time(best) ? rows : best;
+  return best;
 }
 
 // Limits of one launch of a product. On gfx1151 it then takes some tens of milliseconds at most, and its
@@ -130,11 +158,12 @@ constexpr i32 slice_columns(Target target, i32 head_width) {
 }
 
 constexpr i32 kFastEntryWidth = 512;
-constexpr i32 kSparseHeads = 64;  // the most in a workgroup
+// Of sparse attention: the most heads in a workgroup, and the waves that share the columns of 16.
+constexpr i32 sparse_heads(Target target) { return target == Target::Gfx1151 ? 64 : 32; }
+constexpr i32 kSparseSlices = 4;
 
 constexpr Workgroup sparse_workgroup(Target target) {
-  const i32 threads = 32 * (kSparseHeads / 16) * (kFastEntryWidth / most_value_columns(target));
-  return {threads, target == Target::Gfx1151 ? 0 : 49 * 1024};
+  return {2 * sparse_heads(target) * kSparseSlices, target == Target::Gfx1151 ? 0 : 49 * 1024};
 }
 
 }  // namespace haloq::gpu

@@ -15,6 +15,7 @@
   static void name##_body(const decltype(kernel::name)::Arguments& op);                         \
   static const bool name##_known = fake_gpu::add_kernel(kernel::name.on(kTarget), name##_body); \
   static void name##_body(const decltype(kernel::name)::Arguments& op)
+#define EARLY_KERNEL KERNEL
 
 namespace fake_gpu {
 
@@ -110,6 +111,7 @@ inline u32 fma_halves(u32 a, u32 b, u32 c) {
   return narrowed(_mm_fmadd_ps(widened(a), widened(b), widened(c)));
 }
 
+inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
 
 }  // namespace haloq::gpu

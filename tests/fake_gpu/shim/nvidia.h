@@ -84,6 +84,33 @@ void store_aligned(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+template <u32 count>
+void load_whole(u32 (&words)[count], const void* from) {
+  fake_gpu::require_alignment(from, sizeof words);
+  std::memcpy(words, from, sizeof words);
+}
+
+template <u32 count>
+void store_whole(void* to, const u32 (&words)[count]) {
+  fake_gpu::require_alignment(to, sizeof words);
+  std::memcpy(to, words, sizeof words);
+}
+
+inline u32x4 look_up(const u32x4* table, u32 indices, u32 strides) {
+  u32 place = 0;
+  for (u32 shift = 0; shift < 32; shift += 8) place += (indices >> shift & 255) * (strides >> shift & 255);
+  return load_aligned<u32x4, 16>(reinterpret_cast<const u8*>(table) + place);
+}
+
+template <u32 mask>
+u32 or_masked(u32 bits, u32 more) {
+  return bits | (more & mask);
+}
+
+inline u32 for_whole_wave(u32 value) { return value; }
+inline void await_last_kernel() {}
+inline void admit_next_kernel() {}
+
 inline u32 shift_in(u32 high, u32 low, u32 bits) { return (u64{high} << 32 | low) >> bits % 32; }
 
 inline void start_copy(void* to, const void* from) {
@@ -134,13 +161,14 @@ inline void mma(float* sums, u32x4 rows, u32 low, u32 high) {
   });
 }
 
-inline void wide_mma(float (&sums)[64], u32x4 rows, const void* columns) {
+template <u32 count>
+void wide_mma(float (&sums)[count], u32x4 rows, const u8* tile, u32 offset) {
   using fake_gpu::wave_operands;
   store_aligned<1>(wave_operands.rows[thread() % 32], rows);
   wave_operands.sums[thread() % 32] = sums;
-  wave_operands.addresses[0] = static_cast<const u16*>(columns);
+  wave_operands.addresses[0] = reinterpret_cast<const u16*>(tile + offset);
   fake_gpu::together([] {
-    wave_operands.multiply(16, [](u32 n, u32 k) {
+    wave_operands.multiply(count / 4, [](u32 n, u32 k) {
       const u64 address = reinterpret_cast<u64>(wave_operands.addresses[0] + 64 * n + k);
       return *reinterpret_cast<const u16*>(address ^ (address >> 3 & 0x70));
     });

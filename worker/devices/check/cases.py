@@ -86,6 +86,7 @@ def _one_form() -> Iterator[tuple[Any, ...]]:
     yield row_cases.pool, 5, 1101, 2, False
     yield row_cases.pool, 5, 70, 4, True
     yield row_cases.stream_weights, Type.F16, 5, 24, 301
+    yield row_cases.stream_weights, Type.F16, 11, 24, 576, True
     yield row_cases.stream_weights, Type.Q8_0, 5, 4, 72
     yield row_cases.streams, 5, 1101
     yield row_cases.engram_gate, 5, 300

@@ -154,9 +154,11 @@ def pool(o: Operands, rows: int, width: int, ratio: int, overlap: bool) -> Rows:
     return o.read(out)
 
 
-def stream_weights(o: Operands, type: Type, rows: int, count: int, width: int) -> Rows:
+def stream_weights(o: Operands, type: Type, rows: int, count: int, width: int, aligned: bool = False) -> Rows:
     out, scale = o.output(rows, count), o.tensor([[0.7, 1.3, 0.9][: 1 if count == 4 else 3]])
     x, projection = o.input(rows, 4 * width, 1e6), o.weights(type, count, 4 * width)
+    if aligned:
+        x = o.packed(Type.F32, o.read(x)[:, : x.width])
     o.backend.stream_weights(out, x, projection, o.tensor(o.normal(1, count)), scale, 20, 1e11, 1e-6)
     return o.read(out)
 

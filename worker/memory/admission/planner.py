@@ -24,6 +24,7 @@ from haloq.worker.settings import (
 _CPU_SEQUENCES = 64
 _GPU_SEQUENCES = 128
 _CPU_SWEEP_TOKENS = 2048  # when nothing is read, larger sweeps only spill the CPU's caches
+_CARD_SWEEP_TOKENS = 8192  # two of its tiles
 _SWEEP_PAIRS_PER_EXPERT = 512  # computing so many hides the expert's read
 _LONG_SEQUENCES = 64  # more gain little, since their prompts take nearly all the time
 _LONG_TOKENS = 68 * 1024  # a 64K document and its answer
@@ -202,10 +203,11 @@ class _Planner:
     def _best_sweep_tokens(self, most_cache: int) -> int:
         layout = self.layout
         streams = min(most_cache, self.room) < self.geometry.resident_bytes
+        least = _CARD_SWEEP_TOKENS if self.discrete else _CPU_SWEEP_TOKENS
         if not layout.experts or not (streams or self.on_gpu):
-            return _CPU_SWEEP_TOKENS
+            return least
         tokens = _SWEEP_PAIRS_PER_EXPERT * layout.expert_count // layout.experts_used
-        return max(1 << (tokens - 1).bit_length(), _CPU_SWEEP_TOKENS)
+        return max(1 << (tokens - 1).bit_length(), least)
 
     def _scratch_bytes(self, sizes: _Sizes) -> int:
         rows = max(sizes.sweep_tokens, sizes.sequences)

@@ -1,5 +1,6 @@
 """Writes a synthetic model."""
 
+import os
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -54,7 +55,8 @@ def write_synthetic(
         chunks = model.chunks(spec, type_name, seed) if written else None
         tensors.append(NewTensor(spec.file_name, type_name, spec.shape, chunks))
     general = {"general.architecture": architecture, "general.name": f"Synthetic {architecture} ({preset})"}
-    write_gguf(path, general | model.metadata(), tensors, header_only=contents == "header")
+    threads = len(os.sched_getaffinity(0))
+    write_gguf(path, general | model.metadata(), tensors, contents == "header", threads)
     return path
 
 

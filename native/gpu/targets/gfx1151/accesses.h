@@ -18,6 +18,11 @@ DEVICE void store(void* to, T value) {
 }
 
 template <class T, u32 alignment>
+DEVICE T load_at(const void* from) {
+  return load<T>(from);
+}
+
+template <class T, u32 alignment>
 DEVICE T load_weights(const u8* from) {
   return load<T>(from);
 }

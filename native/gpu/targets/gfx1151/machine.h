@@ -11,6 +11,7 @@
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(kernel::name.on(kTarget).threads,        \
                                                                 kernel::name.on(kTarget).threads))) void \
   name(const decltype(kernel::name)::Arguments op)
+#define EARLY_KERNEL KERNEL
 
 namespace haloq::gpu {
 
@@ -89,6 +90,7 @@ DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
   return u32(__builtin_elementwise_fma(f16x2(a), f16x2(b), f16x2(c)));
 }
 
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 }  // namespace haloq::gpu

@@ -11,9 +11,10 @@ namespace haloq::gpu {
 template <Type type, ProductShape shape>
 class ProductLoop {
  public:
-  DEVICE ProductLoop(const Product& op, const ProductTile& tile) : op_(op), tile_(tile) {}
+  DEVICE explicit ProductLoop(const Product& op) : op_(op) {}
 
   DEVICE void run() {
+    if (!tile_.locate(op_, shape)) return;
     tiles().tables.fill(shape.threads);
     const u32 steps = (op_.runs + kRuns - 1) / kRuns;
     fetch(0);
@@ -119,7 +120,7 @@ class ProductLoop {
   }
 
   const Product& op_;
-  const ProductTile tile_;
+  ProductTile tile_;
   Run<type> runs_[kThreadRuns];
   u32x4 pieces_[kThreadPieces];
   f32x8 sums_[kTokenFragments][kWeightFragments] = {};

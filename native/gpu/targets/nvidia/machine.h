@@ -8,13 +8,17 @@
 #define TABLE __attribute__((device))
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
-#define KERNEL(name)                                                                             \
-  static DEVICE void name##_body(const decltype(kernel::name)::Arguments& op);                   \
+// An early kernel calls `await_last_kernel` itself.
+#define EARLY_KERNEL(name)                                                                       \
   extern "C" __attribute__((global, launch_bounds(kernel::name.on(kTarget).threads))) void name( \
-      __attribute__((grid_constant)) const decltype(kernel::name)::Arguments op) {               \
-    follow_last_kernel();                                                                        \
-    name##_body(op);                                                                             \
-  }                                                                                              \
+      __attribute__((grid_constant)) const decltype(kernel::name)::Arguments op)
+#define KERNEL(name)                                                           \
+  static DEVICE void name##_body(const decltype(kernel::name)::Arguments& op); \
+  EARLY_KERNEL(name) {                                                         \
+    await_last_kernel();                                                       \
+    admit_next_kernel();                                                       \
+    name##_body(op);                                                           \
+  }                                                                            \
   static DEVICE void name##_body(const decltype(kernel::name)::Arguments& op)
 
 extern __attribute__((shared, aligned(1024))) unsigned char launch_shared[];
@@ -32,11 +36,13 @@ DEVICE u32 grid_x() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 DEVICE u32 grid_y() { return __nvvm_read_ptx_sreg_ctaid_y(); }
 DEVICE u32 grid_z() { return __nvvm_read_ptx_sreg_ctaid_z(); }
 
-// On Hopper a kernel may be placed while the one before it runs. It touches no memory until that has ended.
-DEVICE void follow_last_kernel() {
-#if __CUDA_ARCH__ == 900
-  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
-#endif
+// On Hopper a kernel starts as soon as the one before admits it. Until it has waited for that one's end, it
+// may neither write memory nor rely on what it reads. Every workgroup must wait, or the next could pass both.
+DEVICE void await_last_kernel() {
+  if constexpr (kTarget == Target::Sm90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+DEVICE void admit_next_kernel() {
+  if constexpr (kTarget == Target::Sm90) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 // The workgroup's one T, which starts undefined. All of them together may take 48 KiB.
@@ -69,10 +75,39 @@ DEVICE void store_aligned(void* to, T value) {
   *static_cast<Aligned*>(to) = value;
 }
 
+// Of global memory. The compiler would merge plain ones with a choice of narrower ones beside them.
+DEVICE void load_whole(u32 (&w)[2], const void* from) {
+  asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from) : "memory");
+}
+DEVICE void load_whole(u32 (&w)[4], const void* from) {
+  asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "l"(from)
+               : "memory");
+}
+DEVICE void store_whole(void* to, const u32 (&w)[2]) {
+  asm volatile("st.global.v2.b32 [%2], {%0, %1};" ::"r"(w[0]), "r"(w[1]), "l"(to) : "memory");
+}
+DEVICE void store_whole(void* to, const u32 (&w)[4]) {
+  asm volatile("st.global.v4.b32 [%4], {%0, %1, %2, %3};" ::"r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]),
+               "l"(to)
+               : "memory");
+}
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE u32 shared_address(const void* place) {
   return u32(reinterpret_cast<u64>((const __attribute__((address_space(3))) void*)place));
+}
+
+// From a table in shared memory that no longer changes, at the sum of the products of two words' bytes.
+DEVICE u32x4 look_up(const u32x4* table, u32 indices, u32 strides) {
+  u32 a, b, c, d;
+  asm("{\n\t.reg .b32 place;\n\tdp4a.u32.u32 place, %4, %5, %6;\n\tld.shared.v4.b32 {%0, %1, %2, %3}, "
+      "[place];\n\t}"
+      : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+      : "r"(indices), "r"(strides), "r"(shared_address(table)));
+  return u32x4{a, b, c, d};
 }
 
 // Sixteen aligned bytes to shared memory. They have arrived after `end_copies`, and then `await_copies`.
@@ -92,6 +127,9 @@ template <int mask>
 DEVICE u32 from_lane_xor(u32 value) {
   return __nvvm_shfl_sync_bfly_i32(~0u, value, mask, 31);
 }
+
+// The first lane's value. The compiler then knows that a branch on it parts no lanes.
+DEVICE u32 for_whole_wave(u32 value) { return __nvvm_shfl_sync_idx_i32(~0u, value, 0, 31); }
 
 DEVICE u32 ballot(bool vote) { return __nvvm_vote_ballot_sync(~0u, vote); }
 
@@ -133,18 +171,29 @@ DEVICE void end_wide_mmas() {
                : "memory");
 }
 
-// The same as sixteen `mma` side by side. The columns lie 128 bytes apart in shared memory, with bits 4 to 6
-// of each address flipped by bits 7 to 9.
-DEVICE void wide_mma(float (&sums)[64], u32x4 rows, const void* columns) {
-  const u64 descriptor = (shared_address(columns) >> 4 | 1 << 16) | u64{1024 / 16} << 32 | u64{1} << 62;
+// The same as `mma` for each eight columns. Those lie 128 bytes apart from `offset` on, in shared memory,
+// with bits 4 to 6 of each address flipped by bits 7 to 9.
+template <u32 count>
+DEVICE void wide_mma(float (&sums)[count], u32x4 rows, const u8* tile, u32 offset) {
+  const u64 descriptor =
+      ((shared_address(tile) >> 4) + (offset / 16 + (1 << 16))) | u64{1024 / 16} << 32 | u64{1} << 62;
 #define FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
 #define TEN(n) \
   "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" TEN() TEN(1) TEN(2) TEN(3) TEN(4)
-                   TEN(5) "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
-               : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)
-               : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(descriptor));
+#define MULTIPLY(n, operands, ...)                                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" operands ", 1, 1, 1, 0;" \
+               : __VA_ARGS__                                                                       \
+               : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(descriptor))
+  if constexpr (count == 4) {
+    MULTIPLY(8, "%0, %1, %2, %3}, {%4, %5, %6, %7}, %8", FOUR(0));
+  } else if constexpr (count == 16) {
+    MULTIPLY(32, TEN() "%10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20", SIXTEEN(0));
+  } else {
+    MULTIPLY(128, TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68",
+             SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48));
+  }
+#undef MULTIPLY
 #undef TEN
 #undef SIXTEEN
 #undef FOUR
@@ -168,6 +217,13 @@ DEVICE u32 shift_in(u32 high, u32 low, u32 bits) {
   return word;
 }
 
+// bits | (more & mask), which the compiler does not always see as one instruction.
+template <u32 mask>
+DEVICE u32 or_masked(u32 bits, u32 more) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xf8;" : "+r"(bits) : "r"(more), "n"(mask));
+  return bits;
+}
+
 DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 DEVICE u32 to_halves(float first, float second) {
   u32 both;
@@ -180,6 +236,7 @@ DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
   return u32(__builtin_elementwise_fma(f16x2(a), f16x2(b), f16x2(c)));
 }
 
+DEVICE float fast_reciprocal(float x) { return __nvvm_rcp_approx_ftz_f(x); }
 DEVICE float fast_exp2(float x) { return __nvvm_ex2_approx_ftz_f(x); }
 
 }  // namespace haloq::gpu

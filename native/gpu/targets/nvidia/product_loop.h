@@ -1,5 +1,5 @@
 // Packed weights and staged tokens stream through shared memory, some steps ahead of their use. A wave has 16
-// rows of weights and all the tokens, and unpacks the weights straight into the registers of its products.
+// or 8 rows of weights and all the tokens, and unpacks the weights straight into the registers of its products.
 #pragma once
 
 #include "../../kernels/product_tile.h"
@@ -13,36 +13,48 @@ namespace haloq::gpu {
 template <Type type, ProductShape shape>
 class ProductLoop {
  public:
-  DEVICE ProductLoop(const Product& op, const ProductTile& tile)
+  DEVICE explicit ProductLoop(const Product& op)
       : op_(op),
-        tile_(tile),
         block_runs_(type == kAnyType ? op.block_runs : max<u32>(block_values(type) / 32, 1)),
-        block_bytes_(type == kAnyType ? op.block_bytes : row_bytes(type, 32 * block_runs_)) {
-    // Past the last row it repeats that row.
-    UNROLL for (u32 r = 0; r < 2; ++r) rows_[r] =
-        tile.weights + min(own_row(r), tile.weight_rows - 1) * tile.stride;
+        block_bytes_(type == kAnyType ? op.block_bytes : row_bytes(type, 32 * block_runs_)) {}
+
+  // Dense weights are asked for while the last kernel still runs. The inputs of a product that follows
+  // another are complete already, and they pass no cache that could be stale: so it waits only before it
+  // writes.
+  DEVICE void run() {
+    if (op_.groups) await_last_kernel();
+    const bool present = tile_.locate(op_, shape);
+    if (present && !op_.groups && shape.tokens < 128) prefetch_weights();
+    if (!op_.beside_last) await_last_kernel();
+    admit_next_kernel();
+    if (present) add_products();
+    await_last_kernel();
+    if (present && has_rows()) write();
   }
 
-  DEVICE void run() {
+ private:
+  DEVICE void add_products() {
     const u32 steps = (op_.runs + kRuns - 1) / kRuns;
     UNROLL for (u32 step = 0; step + 1 < shape.stages; ++step) copy(step, step, steps);
     tables().fill(shape.threads);
+    const bool multiplies = has_rows();
     u32 stage = 0, spent = shape.stages - 1;
     ROLLED for (u32 step = 0; step < steps; ++step) {
       await_copies<shape.stages - 2>();
       if constexpr (kWideMma) show_copies_to_wide_mma();
       barrier();
-      multiply(step, stage, [&] { copy(step + shape.stages - 1, spent, steps); });
+      const auto copy_ahead = [&] { copy(step + shape.stages - 1, spent, steps); };
+      if (!kCopiesMeanwhile) copy_ahead();
+      if (multiplies) multiply(step, stage, copy_ahead);
       spent = stage;
       stage = stage + 1 == shape.stages ? 0 : stage + 1;
     }
-    write();
   }
 
- private:
   static constexpr u32 kRuns = shape.depth / 32;
   static constexpr u32 kPanelBytes = 128 * shape.tokens;  // 64 values of each token
-  static constexpr bool kWideMma = kTarget == Target::Sm90 && shape.tokens == 128;
+  static constexpr bool kWideMma = shape.wide_mma, kCopiesMeanwhile = kWideMma && shape.tokens == 128;
+  static constexpr u32 kCopiers = shape.copiers ? shape.copiers : shape.threads;
   using Tables = typename Run<type>::template Tables<shape.table_copies>;
 
   struct Memory {
@@ -53,42 +65,63 @@ class ProductLoop {
 
   DEVICE static Tables& tables() { return large_shared<Memory>().tables; }
   DEVICE static u8* tokens_in(u32 stage) { return large_shared<Memory>().stages[stage]; }
-  DEVICE static u32 own_row(u32 r) { return 16 * wave() + lane_row(r); }
-  DEVICE static u8* row_in(u32 stage, u32 r) {
-    return tokens_in(stage) + (2 * shape.tokens * shape.depth + own_row(r) * shape.weight_pitch);
+  DEVICE static u32 own_row(u32 r) { return shape.wave_rows * wave() + lane_row(r); }
+  DEVICE static u8* row_in(u32 stage, u32 row) {
+    return tokens_in(stage) + (2 * shape.tokens * shape.depth + row * shape.weight_pitch);
+  }
+  DEVICE static u32 copier() { return thread() - (shape.threads - kCopiers); }
+
+  DEVICE bool has_rows() const {
+    return kCopiesMeanwhile || for_whole_wave(shape.wave_rows * (kWideMma ? wave() & ~3 : wave()) < tile_.weight_rows);
   }
 
   // The blocks that begin before a run. `block_runs_` is a power of two.
   DEVICE u32 blocks_in(u32 runs) const { return runs >> __builtin_ctz(block_runs_); }
+  // Of a byte of a row, from the cache line in which the tile begins.
+  DEVICE u32 place_of(u32 row, u32 byte) const {
+    return low_bits(tile_.weights) % 128 + row * tile_.stride + byte;
+  }
   // A row is copied in aligned pieces, so it starts a little way into its place.
-  DEVICE u32 lead(u32 r, u32 offset) const {
-    return step_alignment(type) == 16 ? 0 : (low_bits(rows_[r]) + offset) & (16 - step_alignment(type));
+  DEVICE static u32 lead(u32 place) { return place & (16 - step_alignment(type)); }
+
+  DEVICE void prefetch_weights() const {
+    const u32 bytes = min<u32>(blocks_in(op_.runs) * block_bytes_, 512);
+    for (u32 i = thread(); i < 4 * tile_.weight_rows; i += shape.threads) {
+      if (i % 4 * 128 < bytes) prefetch(tile_.weights + (i / 4 * tile_.stride + i % 4 * 128));
+    }
   }
 
   DEVICE void copy(u32 step, u32 stage, u32 steps) {
-    if (step < steps) {
+    if (step < steps && copier() < kCopiers) {
       copy_weights(step, stage);
       copy_tokens(step, stage);
     }
     end_copies();
   }
 
+  // Eight lanes take one cache line: any other way takes shared memory four times as long. Rows that do not
+  // exist keep whatever is there.
   DEVICE void copy_weights(u32 step, u32 stage) {
+    constexpr u32 kLines = tiles(step_bytes(type, shape.depth) + 128 - step_alignment(type), 128);
     const u32 offset = blocks_in(step * kRuns) * block_bytes_;
-    const u32 end = blocks_in(min((step + 1) * kRuns, op_.runs) + block_runs_ - 1) * block_bytes_;
-    UNROLL for (u32 r = 0; r < 2; ++r) {
-      const u32 early = lead(r, offset), own = lane() % 4 * 16;
-      const u8* from = rows_[r] + (i32(offset + own) - i32(early));
-      UNROLL for (u32 place = 0; place < shape.weight_pitch; place += 64) {
-        if (place + own < end - offset + early) start_copy(row_in(stage, r) + own + place, from + place);
+    const u32 bytes = blocks_in(min((step + 1) * kRuns, op_.runs) + block_runs_ - 1) * block_bytes_ - offset;
+    const u8* origin = tile_.weights - low_bits(tile_.weights) % 128 + lane() % 8 * 16;
+    UNROLL for (u32 more = 0; more < shape.weight_rows; more += kCopiers / 8) {
+      const u32 row = more + copier() / 8, start = place_of(row, offset);
+      const u32 end = row < tile_.weight_rows ? lead(start) + bytes : 0;
+      const i32 first = i32(lane() % 8 * 16) - i32(start & 112);
+      UNROLL for (u32 line = 0; line < 128 * kLines; line += 128) {
+        if (first + line < end)
+          start_copy(row_in(stage, row) + (first + i32(line)), origin + (start & ~127) + line);
       }
     }
   }
 
   // Tokens that do not exist keep whatever is there. Their sums are not written.
   DEVICE void copy_tokens(u32 step, u32 stage) {
-    constexpr u32 kPieces = shape.depth / 8, kAtOnce = shape.threads / kPieces;
-    const u32 piece = thread() % kPieces, first = thread() / kPieces;
+    constexpr u32 kPieces = shape.depth / 8, kAtOnce = kCopiers / kPieces;
+    const u32 piece = copier() % kPieces, first = copier() / kPieces;
+    if (shape.depth > kStagedDepth && step * shape.depth + 8 * piece >= u32(op_.x.width)) return;
     const u8* from = op_.x.row<u8>(tile_.first_token + first) + (2 * step * shape.depth + 16 * piece);
     UNROLL for (u32 more = 0; more < shape.tokens; more += kAtOnce) {
       const u32 token = first + more,
@@ -101,38 +134,67 @@ class ProductLoop {
   template <class Meanwhile>
   DEVICE void multiply(u32 step, u32 stage, Meanwhile copy_ahead) {
     const u32 first_block = blocks_in(step * kRuns);
-    if constexpr (!kWideMma) copy_ahead();
     UNROLL for (u32 part = 0; part < kRuns / 4; ++part) {
-      const u32 run = min(step * kRuns + 4 * part + lane() % 4, op_.runs - 1);
-      const u32 block = (blocks_in(run) - first_block) * block_bytes_, in_block = run & (block_runs_ - 1);
-      Run<type> runs[2];
-      fetch_runs(runs, op_.type, in_block,
-                 [&](u32 r) { return row_in(stage, r) + (lead(r, first_block * block_bytes_) + block); });
+      if (128 * part == kStagedDepth && step * kRuns + 4 * part >= op_.runs) break;
+      u32 run =
+          (kRuns < 8 ? step * kRuns & (block_runs_ - 1) : 0) + 4 * part + lane() % 4;  // from that block
+      if (block_values(type) < 256) run = min(run, op_.runs - 1 - first_block * block_runs_);
+      const u32 block = blocks_in(run) * block_bytes_, in_block = run & (block_runs_ - 1);
+      Run<type> runs[shape.wave_rows / 8];
+      fetch_runs(runs, op_.type, in_block, [&](u32 r) {
+        return row_in(stage, own_row(r)) + (lead(place_of(own_row(r), first_block * block_bytes_)) + block);
+      });
       UNROLL for (u32 piece = 0; piece < 4; ++piece) {
-        const u32x4 upper = runs[0].unpack(piece, in_block, tables());
-        const u32x4 lower = runs[1].unpack(piece, in_block, tables());
-        const Rows first{upper[0], lower[0], upper[1], lower[1]},
-            second{upper[2], lower[2], upper[3], lower[3]};
-        const u8* panel = tokens_in(stage) + (2 * part + piece / 2) * kPanelBytes;
-        if constexpr (kWideMma) {
-          begin_wide_mmas();
-          wide_mma(sums_, first, panel + piece % 2 * 64);
-          wide_mma(sums_, second, panel + piece % 2 * 64 + 32);
-          piece < 3 ? end_wide_mmas<1>() : end_wide_mmas<0>();
-          if (piece == 0) copy_ahead();
-        } else {
-          panel += 128 * (lane() % 8) + 16 * ((piece % 2 * 4 + lane() / 8) ^ lane() % 8);
-          UNROLL for (u32 eight = 0; eight < shape.tokens / 8; ++eight) {
-            const u32x4 tokens = load_matrices<false>(panel + 1024 * eight);
-            mma(sums_ + 4 * eight, first, tokens[0], tokens[1]);
-            mma(sums_ + 4 * eight, second, tokens[2], tokens[3]);
-          }
-        }
+        u32x4 weights[shape.wave_rows / 8];
+        UNROLL for (u32 r = 0; r < shape.wave_rows / 8; ++r) weights[r] = runs[r].unpack(piece, in_block, tables());
+        multiply_piece(weights, tokens_in(stage), (2 * part + piece / 2) * kPanelBytes, piece % 2);
+        if (kCopiesMeanwhile && piece == 0) copy_ahead();
+      }
+    }
+    if constexpr (kWideMma) end_wide_mmas<0>();
+  }
+
+  // Eight tokens, 32 deep: one half of a panel.
+  DEVICE static u32x4 load_tokens(const u8* panel, u32 half) {
+    return load_matrices<false>(panel + 128 * (lane() % 8) + 16 * ((4 * half + lane() / 8) ^ lane() % 8));
+  }
+
+  DEVICE void multiply_piece(const u32x4 (&weights)[2], const u8* tile, u32 panel, u32 half) {
+    const Rows first{weights[0][0], weights[1][0], weights[0][1], weights[1][1]};
+    const Rows second{weights[0][2], weights[1][2], weights[0][3], weights[1][3]};
+    if constexpr (kWideMma) {
+      begin_wide_mmas();
+      wide_mma(sums_, first, tile, panel + 64 * half);
+      wide_mma(sums_, second, tile, panel + 64 * half + 32);
+      end_wide_mmas<kCopiesMeanwhile ? 1 : 2>();
+    } else {
+      UNROLL for (u32 eight = 0; eight < shape.tokens / 8; ++eight) {
+        const u32x4 tokens = load_tokens(tile + panel + 1024 * eight, half);
+        mma(sums_ + 4 * eight, first, tokens[0], tokens[1]);
+        mma(sums_ + 4 * eight, second, tokens[2], tokens[3]);
       }
     }
   }
 
+  // Eight rows of weights are the columns of the product, and the tokens half of its rows.
+  DEVICE void multiply_piece(const u32x4 (&weights)[1], const u8* tile, u32 panel, u32 half) {
+    const u32x4 tokens = load_tokens(tile + panel, half);
+    mma(sums_, Rows{tokens[0], 0, tokens[1], 0}, weights[0][0], weights[0][1]);
+    mma(sums_, Rows{tokens[2], 0, tokens[3], 0}, weights[0][2], weights[0][3]);
+  }
+
+  DEVICE void write_columns() {
+    const u32 token = lane_row(0);
+    if (token >= tile_.tokens) return;
+    const float scale = op_.scales[tile_.first_token + token];
+    UNROLL for (u32 i = 0; i < 2; ++i) {
+      const u32 row = 8 * wave() + column_of_sum(i);
+      if (row < tile_.weight_rows) store(tile_.out + (token * tile_.out_stride + 4 * row), sums_[i] * scale);
+    }
+  }
+
   DEVICE void write() {
+    if constexpr (shape.wave_rows == 8) return write_columns();
     if constexpr (kWideMma) {
       UNROLL for (float& sum : sums_) settle(sum);
     }
@@ -155,9 +217,8 @@ class ProductLoop {
   }
 
   const Product& op_;
-  const ProductTile tile_;
+  ProductTile tile_ = {};
   const u32 block_runs_, block_bytes_;
-  const u8* rows_[2];
   float sums_[shape.tokens / 2] = {};
 };
 
