@@ -33,7 +33,7 @@ from support.models import deep_v41, kept_model
 MODELS = {
     "deep": deep_v41,
     "granite": lambda: kept_model("granitemoe"),
-    "qwen4exp": lambda: kept_model("qwen4exp", "real-widths"),
+    "qwen4exp": lambda: kept_model("qwen4exp", layers=12, expert_count=128, ngram_rows=20_011),
 }
 
 

@@ -9,6 +9,7 @@ from haloq.native import Backend, Tensor, Type
 from haloq.worker.memory.needs import StateShape
 
 _SEGMENT_BYTES = 32 * 2**20
+_GRAIN_BYTES = 2 * 2**20  # a GPU's driver rounds an allocation up to this
 
 
 @dataclass(eq=False)
@@ -38,7 +39,10 @@ class PageMemory:
         self._backend = backend
         self._page_bytes = page_bytes
         self._most_pages = most_pages
-        self._segment_pages = max(1, min(_SEGMENT_BYTES // page_bytes, most_pages // 32))
+        most = max(1, min(_SEGMENT_BYTES // page_bytes, most_pages // 32))
+        self._segment_pages = min(
+            range(most, most // 2, -1), key=lambda n: -n * page_bytes % _GRAIN_BYTES / n
+        )
         self._segments: dict[int, Tensor] = {}
         self._addresses: dict[int, int] = {}
         self.nbytes = 0

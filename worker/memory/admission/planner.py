@@ -39,6 +39,7 @@ _INTERPRETER_BYTES = 40 * 2**20, 256  # with its libraries and the model's heade
 _TOKENIZER_BYTES = 36 * 2**20, 768  # with the grammars' tables, while it encodes a long prompt
 _LEAST_GROWTH_BYTES = 16 * 2**20  # of a process that is larger already
 _HELD_TOKEN_BYTES = 12  # the ids of a job, its sequence and a saved prefix
+_SEGMENT_IN_CARD_PAGES = 128  # the driver rounds each segment of the expert cache up to 2 MiB
 _CARD_CONTEXT_BYTES = 512 * 2**20  # an allowance for the driver's context, the threads' stacks and graphs
 
 
@@ -111,7 +112,10 @@ class _Planner:
         if reading.discrete:
             # The runtime and the images need room on both sides.
             self.host_items = host_only | {"host_workspace": fixed["workspace"] + needs.vision_bytes}
-            self.items = fixed = fixed | {"workspace": workspace_bytes + _CARD_CONTEXT_BYTES}
+            rounding_bytes = (
+                min(reading.gpu_bytes or 0, self.geometry.resident_bytes) // _SEGMENT_IN_CARD_PAGES
+            )
+            self.items = fixed = fixed | {"workspace": workspace_bytes + _CARD_CONTEXT_BYTES + rounding_bytes}
             self.ceilings = [card_ceiling(reading.gpu_bytes or 0)]
         else:
             self.ceilings = ceilings(reading, sum(host_only.values()))

@@ -1,5 +1,6 @@
 // Packed weights and staged tokens stream through shared memory, some steps ahead of their use. A wave has 16
-// or 8 rows of weights and all the tokens, and unpacks the weights straight into the registers of its products.
+// or 8 rows of weights and all the tokens, and unpacks the weights straight into the registers of its
+// products.
 #pragma once
 
 #include "../../kernels/product_tile.h"
@@ -72,7 +73,8 @@ class ProductLoop {
   DEVICE static u32 copier() { return thread() - (shape.threads - kCopiers); }
 
   DEVICE bool has_rows() const {
-    return kCopiesMeanwhile || for_whole_wave(shape.wave_rows * (kWideMma ? wave() & ~3 : wave()) < tile_.weight_rows);
+    return kCopiesMeanwhile ||
+           for_whole_wave(shape.wave_rows * (kWideMma ? wave() & ~3 : wave()) < tile_.weight_rows);
   }
 
   // The blocks that begin before a run. `block_runs_` is a power of two.
@@ -146,7 +148,8 @@ class ProductLoop {
       });
       UNROLL for (u32 piece = 0; piece < 4; ++piece) {
         u32x4 weights[shape.wave_rows / 8];
-        UNROLL for (u32 r = 0; r < shape.wave_rows / 8; ++r) weights[r] = runs[r].unpack(piece, in_block, tables());
+        UNROLL for (u32 r = 0; r < shape.wave_rows / 8; ++r) weights[r] =
+            runs[r].unpack(piece, in_block, tables());
         multiply_piece(weights, tokens_in(stage), (2 * part + piece / 2) * kPanelBytes, piece % 2);
         if (kCopiesMeanwhile && piece == 0) copy_ahead();
       }
