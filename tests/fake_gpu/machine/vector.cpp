@@ -202,6 +202,8 @@ void add_vector_handlers(Handlers& handlers) {
 
       OP("v_mov_b16", a, u16 a),
       OP("v_cndmask_b16", second.value ? b : a, u16 a, u16 b, Bit second),
+      OP("v_mul_lo_u16", u16(u32{a} * b), u16 a, u16 b),
+      OP("v_sub_nc_u16", u16(a - b), u16 a, u16 b),
       OP("v_and_b16", u16(a & b), u16 a, u16 b),
       OP("v_or_b16", u16(a | b), u16 a, u16 b),
       OP("v_lshlrev_b16", u16(b << a % 16), u16 a, u16 b),

@@ -20,6 +20,25 @@
 namespace fake_gpu {
 
 template <class Arguments>
+void check_arguments(const char* kernel, const Arguments& arguments) {
+  check_pointers(kernel, &arguments, sizeof arguments);
+}
+
+// Two of its strides side by side may look like an address.
+inline void check_arguments(const char* kernel, const haloq::gpu::Product& op) {
+  for (const haloq::gpu::Matrix& matrix : op.matrices) {
+    const void* pointers[] = {op.x.data, op.scales, op.groups, matrix.weights, matrix.out};
+    check_pointers(kernel, pointers, sizeof pointers);
+  }
+}
+
+inline void check_arguments(const char* kernel, const haloq::gpu::GroupList& op) {
+  check_pointers(kernel, &op, offsetof(haloq::gpu::GroupList, first));
+  for (i64 expert = 0; expert < op.matrices.rows; ++expert)
+    check_pointers(kernel, op.matrices.row(expert), 3 * 8);
+}
+
+template <class Arguments>
 bool add_kernel(const haloq::gpu::Kernel<Arguments>& kernel, void (*body)(const Arguments&)) {
   parameter_bytes()[kernel.name] = sizeof(Arguments);
   kernels()[kernel.name] = [kernel, body](const Launch& launch) {
@@ -30,7 +49,7 @@ bool add_kernel(const haloq::gpu::Kernel<Arguments>& kernel, void (*body)(const 
     Arguments arguments;
     std::memcpy(static_cast<void*>(&arguments), launch.arguments.data(), sizeof arguments);
     __builtin_clear_padding(&arguments);
-    check_pointers(kernel.name, &arguments, sizeof arguments);
+    check_arguments(kernel.name, arguments);
     run_grid(launch, [&] { body(arguments); });
   };
   return true;
