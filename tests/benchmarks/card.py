@@ -32,6 +32,7 @@ from support.models import deep_v41, kept_model
 
 MODELS = {
     "deep": deep_v41,
+    "shallow": lambda: kept_model("deepseek41", "real-widths"),
     "granite": lambda: kept_model("granitemoe"),
     "qwen4exp": lambda: kept_model("qwen4exp", layers=12, expert_count=128, ngram_rows=20_011),
 }
@@ -42,7 +43,7 @@ class Row(NamedTuple):
     sequences: int
     prompt_tokens: int
     output_tokens: int
-    targets: tuple[float, float]  # the ratios that prefill and decode aim for
+    targets: tuple[float, float] | None  # the ratios that prefill and decode aim for
     peer_settings: tuple[str, ...] = ("-b 4096 -ub 2048", "-b 4096 -ub 4096")
     expert_cache_bytes: int | None = None
 
@@ -53,6 +54,8 @@ ROWS = {
     "deep-ram": Row(
         "deep", 32, 128, 16, (2, 1.5), ("-b 4096 -ub 4096 --cpu-moe --moe-cache-mib 12000",), 12000 * 2**20
     ),
+    "shallow-8k": Row("shallow", 1, 8192, 16, None, ("-b 4096 -ub 4096",)),
+    "shallow-32": Row("shallow", 32, 128, 32, None, ("-b 4096 -ub 2048",)),
     "qwen4exp-32k": Row("qwen4exp", 1, 32768, 16, (1.5, 1.5)),
     "qwen4exp-32": Row("qwen4exp", 32, 512, 32, (1.5, 1.5)),
     "granite-64": Row("granite", 64, 128, 32, (1.2, 1)),
@@ -191,14 +194,8 @@ def ours(row, model, options):
 def theirs(row, model, settings):
     context = row.sequences * math.ceil((row.prompt_tokens + row.output_tokens) / 256) * 256
     command = [Path(os.environ["HALOQ_PEER"], "gpu/bin/llama-batched-bench"), "-m", model, "-c", context]
-    command += [
-        "-npp",
-        row.prompt_tokens,
-        "-ntg",
-        row.output_tokens,
-        "-npl",
-        f"{row.sequences},{row.sequences}",
-    ]
+    passes = ",".join([str(row.sequences)] * (1 if row.expert_cache_bytes else 2))  # that one takes a minute
+    command += ["-npp", row.prompt_tokens, "-ntg", row.output_tokens, "-npl", passes]
     output = output_of(
         [*command, "-ngl", 99, "-fa", "on", "--output-format", "jsonl", *shlex.split(settings)]
     )
@@ -221,7 +218,8 @@ def run_row(name, options):
     ]
     for index, (phase, (rate, share)) in enumerate(zip(("prefill", "decode"), results, strict=True)):
         best = max((rates[index] for rates in peers), default=None)
-        beside = f", llama.cpp {best:.1f}: {rate / best:.2f}x (target {row.targets[index]}x)" if best else ""
+        beside = f", llama.cpp {best:.1f}: {rate / best:.2f}x" if best else ""
+        beside += f" (target {row.targets[index]}x)" if best and row.targets else ""
         print(f"  {phase:8} haloq {rate:.1f}, {share:.0%} of the limit{beside}", flush=True)
 
 

@@ -70,7 +70,7 @@ def test_a_trained_model_answers_sensibly(haloq, choice, tmp_path):
 
 
 def test_a_trained_model_scores_as_on_the_cpu(haloq, choice, tmp_path):
-    text = (CHECKOUT / "docs/architecture.md").read_text()
+    text = (CHECKOUT / "docs/internals/architecture.md").read_text()
     panel = write_panel(tmp_path, [("Go on.", text[start : start + 1500], None) for start in (0, 1500, 3000)])
 
     def score(*options):

@@ -27,7 +27,7 @@ def tile_rows_for(discrete: bool) -> int:
 
 
 class ByPosition(ABC):
-    """An `Input` that depends on the rows' positions alone, and so can be computed a step ahead."""
+    """An `Input` that depends on the rows' positions alone."""
 
     @abstractmethod
     def at(self, positions: NDArray[np.int32]) -> NDArray[Any]: ...
@@ -91,6 +91,8 @@ class Tile:
 
     @cached_property
     def tokens(self) -> NDArray[np.int32]:
+        if self.one_row_each:
+            return np.array([piece.segment.tokens.item(piece.start) for piece in self.pieces], np.int32)
         return np.concatenate([piece.segment.tokens[piece.start : piece.stop] for piece in self.pieces])
 
     @cached_property
@@ -100,6 +102,22 @@ class Tile:
     def of(self, tensor: Tensor) -> Tensor:
         """Its rows of a tensor that spans the pass, if it is a tile of a packed batch."""
         return tensor.slice(self.pieces[0].row, self.pieces[0].row + self.rows)
+
+
+class NotYetKnownError(Exception):
+    """An input needs more of a step than its positions."""
+
+
+class ForeseenTile(Tile):
+    """The decode step that will most likely follow one: the same sequences, one position on."""
+
+    def __init__(self, last: Tile) -> None:
+        self.lengths, self.rows, self.one_row_each = last.lengths, last.rows, last.one_row_each
+        self.starts, self.owners, self.positions = last.starts, last.owners, last.positions + 1
+        self.inputs = {}
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotYetKnownError(name)
 
 
 class Batch:

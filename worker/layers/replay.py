@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloq.native import Backend, Graph, Tensor, Type
-from haloq.worker.layers.batch import ByPosition, Input, Tile
+from haloq.worker.layers.batch import ForeseenTile, Input, NotYetKnownError, Tile
 from haloq.worker.layers.scratch import Scratch, aligned, view_like
 
 # Each takes some megabytes in a GPU's driver.
@@ -30,6 +30,7 @@ class _Recording:
     used_bytes: int = 0
     inputs: dict[Input, tuple[Tensor, NDArray[Any]]] = field(default_factory=dict)
     parts: list[Graph | HostWork] = field(default_factory=list)  # one graph, unless experts are streamed
+    unforeseeable: set[Input] = field(default_factory=set)  # they need tokens or pages
     logits: Tensor = field(init=False)
 
 
@@ -39,8 +40,7 @@ class Replayer:
         self._recordings: dict[Hashable, _Recording] = {}  # the one used last comes last
         self._open: _Recording | None = None
         self._staged = np.empty(0, np.uint8)  # the inputs on the host, for whichever step runs
-        self._ahead: dict[Input, NDArray[Any]] = {}
-        self._ahead_positions = np.empty(0, np.int32)
+        self._foreseen: ForeseenTile | None = None
 
     @property
     def recording(self) -> bool:
@@ -103,11 +103,17 @@ class Replayer:
         return recording
 
     def _write_inputs(self, recording: _Recording, tile: Tile) -> None:
-        ready = self._ahead if np.array_equal(self._ahead_positions, tile.positions) else {}
+        foreseen = self._foreseen
+        ready = foreseen.inputs if foreseen and np.array_equal(foreseen.positions, tile.positions) else {}
         for function, (_, staged) in recording.inputs.items():
-            staged[:] = ready[function] if function in ready else function(tile)
+            values = ready.get(function)
+            staged[:] = function(tile) if values is None else values
 
     def _prepare_next(self, recording: _Recording, tile: Tile) -> None:
-        """While a GPU works. The next step is most often the same sequences, one position on."""
-        positions = self._ahead_positions = tile.positions + 1
-        self._ahead = {each: each.at(positions) for each in recording.inputs if isinstance(each, ByPosition)}
+        """While a GPU works."""
+        foreseen = self._foreseen = ForeseenTile(tile)
+        for function in recording.inputs.keys() - recording.unforeseeable:
+            try:
+                foreseen.inputs[function] = function(foreseen)
+            except NotYetKnownError:
+                recording.unforeseeable.add(function)

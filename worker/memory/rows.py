@@ -68,7 +68,9 @@ class RowReader:
 
     def fetch(self, row_ids: NDArray[np.int64]) -> RowFetch:
         """Starts to read. Fetches are served in order."""
-        distinct, firsts, places = np.unique(row_ids.ravel(), return_index=True, return_inverse=True)
+        distinct, places = np.unique(row_ids.ravel(), return_inverse=True)
+        firsts = np.empty(len(distinct), np.intp)
+        firsts[places[::-1]] = np.arange(len(places))[::-1]  # `return_index` would take a slower sort
         if len(distinct) and not 0 <= distinct[0] <= distinct[-1] < self._rows:
             raise IndexError(f"{self._info.name} has {self._rows} rows, not {distinct[0]} to {distinct[-1]}")
         rows = np.empty((len(places), self.row_bytes), np.uint8)

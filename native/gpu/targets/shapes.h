@@ -61,9 +61,6 @@ struct ProductShape {
 
 constexpr ProductShape kExact{64, 16, 64, 128};
 constexpr i32 kStagedDepth = 256;  // staged rows are padded to a multiple
-#ifndef V_SWAP
-#define V_SWAP 1
-#endif
 
 constexpr i32 step_bytes(Type unpacker, i32 depth) {
   const auto of = [depth](Type type) {
@@ -96,7 +93,7 @@ constexpr ProductShape nvidia_product_shape(Target target, Type unpacker, Tokens
   }
   // Routers are F32, and too small to be shared out in 64 rows.
   shape.wide_mma = hopper && (wide || (size == Tokens::Medium && unpacker != Type::F32));
-  shape.wave_rows = V_SWAP && size == Tokens::Narrow && !few_bits ? 8 : 16;
+  shape.wave_rows = size == Tokens::Narrow && !few_bits ? 8 : 16;
   shape.copiers = wide || few_bits ? 0 : 128;
   shape.threads = 32 * shape.weight_rows / shape.wave_rows + shape.copiers;
   shape.stages = most_bytes / shape.stage_bytes < 3 || shape.depth > kStagedDepth ? 2 : 3;
