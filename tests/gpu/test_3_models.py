@@ -8,7 +8,7 @@ from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.models.families import read_layout
 from support.engines import all_logits, engine_for, finish, plain_trace, random_tokens, trace, traced_job
 from support.golden import Overseer, check_golden
-from support.models import ARCHITECTURES, deep_v41, tiny_model
+from support.models import ARCHITECTURES, WIRED_ARCHITECTURES, deep_v41, tiny_model
 from support.vision import FAMILIES, check_encoder
 
 pytestmark = pytest.mark.gpu
@@ -37,7 +37,7 @@ def test_an_image_encoder(choice, architecture, exact):
     check_encoder(architecture, exact=exact, backend=choice.name)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, *WIRED_ARCHITECTURES])
 def test_with_the_cpus_choices_exact_logits_are_the_cpus(choice, architecture):
     """Where two candidates tie within rounding, a back end may choose the other, and logits then part."""
     model, tokens, choices = tiny_model(architecture), np.random.default_rng(0).integers(20, 500, 300), {}
@@ -55,7 +55,7 @@ def test_with_the_cpus_choices_exact_logits_are_the_cpus(choice, architecture):
         assert min(gpu.model.overseer.agreement(kind) for kind in ("experts", "entries")) > 0.99
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, *WIRED_ARCHITECTURES])
 def test_bits_ignore_the_batch_the_chunks_the_graphs_the_tiers_and_a_resume(choice, architecture, tmp_path):
     model = tiny_model(architecture)
     with engine_for(model, backend=choice.name) as engine:
