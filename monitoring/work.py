@@ -49,7 +49,7 @@ _TOTALS = {
 }
 _LEVELS = {
     "running_sequences": ("haloq_running_sequences", "Sequences that share the engine's steps."),
-    "waiting_jobs": ("haloq_waiting_requests", "Requests that wait in the engine for a seat or memory."),
+    "waiting_jobs": ("haloq_waiting_requests", "Requests that wait in the engine to be admitted."),
     "expert_slots": ("haloq_expert_slots", "Experts that the cache can hold now."),
     "host_expert_slots": ("haloq_host_expert_slots", "The same for the RAM beside a discrete GPU."),
 }

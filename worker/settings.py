@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 LARGEST_DEFAULT_CONTEXT = 262_144
-INTERLUDE_ROWS = 512  # an interlude is a step of live calls between two tiles of a sweep
+NESTED_STEP_ROWS = 512  # a nested step runs live calls between two tiles of a sweep
 LIVE_TOKENS = 10_240  # a question, and the default limit of an answer with reasoning
 
 DEFAULT_ANSWER_TOKENS = 2048
@@ -30,7 +30,7 @@ class EngineSettings:
     gpu: int = 0
     context: int | None = None
     max_sequences: int | None = None
-    live_sequences: int = 0  # of an interlude. 0 keeps no memory for live calls
+    live_sequences: int = 0  # of a nested step. 0 keeps no memory for live calls
     expert_cache_bytes: int | None = None
     host_expert_cache_bytes: int | None = None  # in RAM, beside a discrete GPU
     memory_bytes: int | None = None  # the most RAM to plan for

@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support.simulation import LOADS, Simulation
 
-REQUESTS_PER_SEAT = {"64K documents": 2, "2K prompts": 4, "images": 4}
+REQUESTS_PER_SEQUENCE = {"64K documents": 2, "2K prompts": 4, "images": 4}
 LEAST_REQUESTS = 8
 
 
@@ -35,7 +35,7 @@ def main():
             simulation = Simulation(**settings)
             plan = simulation.plan
             result = simulation.run(
-                LOADS[name], max(REQUESTS_PER_SEAT[name] * plan.max_sequences, LEAST_REQUESTS)
+                LOADS[name], max(REQUESTS_PER_SEQUENCE[name] * plan.max_sequences, LEAST_REQUESTS)
             )
             print(
                 f"| {name} | {plan.max_sequences} | {plan.sweep_tokens:,} "

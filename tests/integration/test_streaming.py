@@ -80,7 +80,7 @@ def test_a_cancel_while_experts_are_on_their_way_harms_nobody():
     expected = traced_job("kept", random_tokens(1, 700))
     with engine_for(model) as engine:
         finish(engine, expected)
-    for pulses in range(1, 12):
+    for reports in range(1, 12):
         countdown = []
 
         def cancel_soon(countdown=countdown):
@@ -88,7 +88,7 @@ def test_a_cancel_while_experts_are_on_their_way_harms_nobody():
                 engine.cancel("cancelled")
 
         with engine_for(model, cancel_soon, expert_cache_bytes=cache_bytes(model, 0.2)) as engine:
-            countdown += range(pulses)
+            countdown += range(reports)
             assert not finish(engine, traced_job("cancelled", random_tokens(0, 1000)))
             kept = traced_job("kept", expected.prompt)
             finish(engine, kept)

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from haloq.native import CpuBackend, Type
-from haloq.worker.engine.engine import Engine, Interludes
+from haloq.worker.engine.admission import Admission
+from haloq.worker.engine.engine import Engine, NestedSteps
 from haloq.worker.engine.scheduler import Scheduler
-from haloq.worker.engine.seats import Seats
 from haloq.worker.layers.batch import Batch
 from haloq.worker.memory.counters import Counters, EngineInfo
 from haloq.worker.memory.needs import StateShape
@@ -38,11 +38,11 @@ class CheckingModel:
         for page in self.contents.keys() - set(pages):
             del self.contents[page]
 
-    def forward(self, segments, is_sweep, pulse):
+    def forward(self, segments, is_sweep, on_progress):
         for segment in segments:
-            pulse(0)
+            on_progress(0)
             self._compute(segment)
-        pulse(0)
+        on_progress(0)
         for tile in Batch.of(segments).with_logits().cut(1):
             (piece,) = tile.pieces
             self.backend.upload(self._logits, logits_after(piece.segment.tokens[: piece.stop]))
@@ -88,22 +88,22 @@ class Bookkeeping:
         fixed_pages, reach = KINDS[kind]
         self.limit, self.counters, self.model = limit, Counters(), CheckingModel(reach)
         self.pool = PagePool(StateShape(1, PAGE_TOKENS, fixed_pages), self.model)
-        self.seats = Seats(self.pool, max_sequences, reach, self.counters, None, live_tokens)
+        self.admission = Admission(self.pool, max_sequences, reach, self.counters, None, live_tokens)
         self.most_used = 0
         memory = SimpleNamespace(
-            admit=lambda: self.seats.admit(self.limit), poll=self._note_use, streaming=False
+            admit=lambda: self.admission.admit(self.limit), poll=self._note_use, streaming=False
         )
         info = EngineInfo("", "cpu", "", 2**20, max_sequences, sweep_tokens)
-        scheduler = Scheduler(self.seats, sweep_tokens, sweep_cost)
-        interludes = Interludes(copy.copy(self.model), 32, 2) if live_tokens else None
+        scheduler = Scheduler(self.admission, sweep_tokens, sweep_cost)
+        nested_steps = NestedSteps(copy.copy(self.model), 32, 2) if live_tokens else None
         self.engine = Engine(
-            self.model, scheduler, memory, None, info, self.counters, on_progress, interludes
+            self.model, scheduler, memory, None, info, self.counters, on_progress, nested_steps
         )
 
     def assert_nothing_is_left(self):
-        while self.seats.prefixes.evict():
+        while self.admission.prefix_cache.evict():
             pass
-        assert (self.pool.used, self.seats.seated, list(self.seats.waiting)) == (0, [], [])
+        assert (self.pool.used, self.admission.running, list(self.admission.waiting)) == (0, [], [])
 
     def _note_use(self):
         self.most_used = max(self.most_used, self.pool.used)

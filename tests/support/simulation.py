@@ -10,10 +10,10 @@ from functools import cache
 import numpy as np
 
 from haloq.worker.devices.opening import OVERHEAD_BYTES
+from haloq.worker.engine.admission import Admission
 from haloq.worker.engine.job import Job
 from haloq.worker.engine.loading import sweep_cost_in_steps
 from haloq.worker.engine.scheduler import Scheduler
-from haloq.worker.engine.seats import Seats
 from haloq.worker.engine.sequence import Sequence
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.files.layouts.vision import read_vision
@@ -97,9 +97,9 @@ class Simulation:
         self.plan = plan(layout, needs, Reading(AVAILABLE_BYTES, on_gpu=True), chosen, OVERHEAD_BYTES)
         reach = (layout.layers - ENCODER_LAYERS) * layout.window
         pool = PagePool(needs.state, _NoStorage())
-        self.seats = Seats(pool, self.plan.max_sequences, reach, Counters())
+        self.admission = Admission(pool, self.plan.max_sequences, reach, Counters())
         self.scheduler = Scheduler(
-            self.seats, self.plan.sweep_tokens, sweep_cost or sweep_cost_in_steps(self.plan)
+            self.admission, self.plan.sweep_tokens, sweep_cost or sweep_cost_in_steps(self.plan)
         )
         self.cache = PolicyCache(
             layout.layers, layout.expert_count, layout.experts_used, self.plan.expert_slots
@@ -115,19 +115,19 @@ class Simulation:
         for number in range(requests):
             answer = _Answer(random.integers(*load.answer_tokens, endpoint=True), random.integers(SUBJECTS))
             prompt = random.integers(self.layout.vocabulary, size=load.prompt_tokens, dtype=np.int32)
-            self.seats.waiting.append(
+            self.admission.waiting.append(
                 Sequence(Job(str(number), prompt, load.answer_tokens[1], [answer]), answer)
             )
             tokens += load.prompt_tokens + answer.length
         self.seconds += requests * load.image_flops / FLOPS
-        while self.seats.waiting or self.seats.seated:
+        while self.admission.waiting or self.admission.running:
             self._step()
         return Result(3600 * requests / self.seconds, self.disk_bytes / tokens)
 
     def _step(self):
-        self.seats.admit(self.plan.state_pages)
+        self.admission.admit(self.plan.state_pages)
         step = self.scheduler.next_step()
-        lent_slots = (self.plan.state_pages - self.seats.pool.used) * self.plan.page_bytes // EXPERT_BYTES
+        lent_slots = (self.plan.state_pages - self.admission.pool.used) * self.plan.page_bytes // EXPERT_BYTES
         self.cache.resize(self.plan.expert_slots + lent_slots // 32 * 32)
         self._compute(step)
         for run in step.runs:
@@ -138,7 +138,7 @@ class Simulation:
                 run.sequence.append(0)
         answers = {run.sequence: run.sequence.choice for run in step.runs}
         if ended := [sequence for sequence, answer in answers.items() if len(answer.tokens) == answer.length]:
-            self.seats.release(ended)
+            self.admission.release(ended)
 
     def _compute(self, step):
         """A layer's reads overlap its experts' work. In a sweep they begin during its attention."""

@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from haloq.api.wire.errors import RequestError
 from haloq.worker.engine.checkpoints import Checkpoints
+from haloq.worker.engine.footprint import Footprint
 from haloq.worker.engine.job import Job, Outcome
+from haloq.worker.engine.job_table import JobTable, rows_of
 from haloq.worker.engine.prompt_progress import PromptProgress
-from haloq.worker.engine.roster import Roster, rows_of
 from haloq.worker.engine.sampler import Sampler
 from haloq.worker.engine.scheduler import Scheduler, Step
 from haloq.worker.engine.sequence import Tokens
@@ -24,23 +25,7 @@ from haloq.worker.memory.counters import Counters, EngineInfo, StepMeter
 _PAUSED_SECONDS = 0.05
 
 
-class Memory(Protocol):
-    """The engine's footprint, which follows what the machine can spare."""
-
-    def poll(self) -> None:
-        """Called between row tiles."""
-
-    def admit(self) -> None:
-        """Called between steps, to seat the sequences for which there is memory now."""
-
-    @property
-    def streaming(self) -> bool:
-        """Whether a layer is in the middle of its experts, so that no other pass can have any."""
-
-    def close(self) -> None: ...
-
-
-class Interludes(NamedTuple):
+class NestedSteps(NamedTuple):
     """A second instance of the model, with a small scratch of its own, which runs while a sweep pauses."""
 
     model: Model[Any]
@@ -53,40 +38,40 @@ class Engine:
         self,
         model: Model[Any],
         scheduler: Scheduler,
-        memory: Memory,
+        footprint: Footprint,
         checkpoints: Checkpoints | None,
         info: EngineInfo,
         counters: Counters,
         on_progress: Callable[[], None] | None,
-        interludes: Interludes | None = None,
+        nested_steps: NestedSteps | None = None,
         files: HeldFiles | None = None,
     ) -> None:
         # Looked at after weights are read, and before anything that came of them is kept.
         self._files = files or HeldFiles(())
-        self._interludes = interludes
+        self._nested_steps = nested_steps
         self.model, self.info, self.counters = model, info, counters
-        self._scheduler, self._seats, self._memory = scheduler, scheduler.seats, memory
+        self._scheduler, self._admission, self._footprint = scheduler, scheduler.admission, footprint
         self._checkpoints, self._on_progress = checkpoints, on_progress
-        self._roster = Roster(scheduler.seats, checkpoints, counters)
-        self.prompts = PromptProgress(self._roster, counters)
+        self._job_table = JobTable(scheduler.admission, checkpoints, counters)
+        self.prompts = PromptProgress(self._job_table, counters)
         self._sampler = Sampler(model.backend, model.layout.vocabulary, info.max_sequences)
 
     def step(self) -> list[Outcome]:
         """One sweep or one decode step. Returns the jobs that have ended."""
         self._files.require_unchanged()
-        self._memory.admit()
-        self._roster.count_levels()
+        self._footprint.admit()
+        self._job_table.count_levels()
         if self.model.images:
-            self.model.images.expect(self._roster.coming_images())
+            self.model.images.expect(self._job_table.coming_images())
         if step := self._scheduler.next_step():
             with self.prompts.following(step):
                 self._run(step, self.model)
             if self._checkpoints:
-                self._checkpoints.save(self._seats.seated, only_due=True)
-        elif self._roster.jobs:  # admission waits for memory, which is not a stall
-            self._pulse()
+                self._checkpoints.save(self._admission.running, only_due=True)
+        elif self._job_table.jobs:  # admission waits for memory, which is not a stall
+            self._report_progress()
             time.sleep(_PAUSED_SECONDS)
-        return self._roster.take_outcomes()
+        return self._job_table.take_outcomes()
 
     def _run(self, step: Step, model: Model[Any]) -> None:
         meter, prompt_tokens = (
@@ -94,22 +79,22 @@ class Engine:
             sum(run.prompt_tokens for run in step.runs),
         )
 
-        def pulse(share_done: float) -> None:
+        def on_progress(share_done: float) -> None:
             meter.reach(int(prompt_tokens * share_done))
             # A decode step is short, and ending it half way would tear every state in it.
-            self._pulse(may_interrupt=step.is_sweep)
+            self._report_progress(may_interrupt=step.is_sweep)
             if self.has_live_calls and step.is_sweep and model is self.model:
-                self._run_interludes(step)
+                self._run_nested_steps(step)
                 meter.skip()
 
-        with self._roster.running(step) as runs:
-            for tile, logits in model.forward(list(runs), step.is_sweep, pulse):
+        with self._job_table.running(step) as runs:
+            for tile, logits in model.forward(list(runs), step.is_sweep, on_progress):
                 rows = rows_of(tile, runs)
                 self._sampler.prepare(rows)  # the layers are queued, so masks are made while they run
                 self._sampler.launch(logits)
                 self._files.require_unchanged()
                 for row, drawn in zip(rows, self._sampler.collect(), strict=True):
-                    self._roster.accept(row, drawn)
+                    self._job_table.accept(row, drawn)
             self._files.require_unchanged()
             done = [run for segment, run in runs.items() if not segment.cancelled]
             for run in done:
@@ -117,35 +102,35 @@ class Engine:
         self.counters.cached_tokens += sum(run.cached_tokens for run in done)
         meter.finish(sum(run.prompt_tokens for run in done))
 
-    def _run_interludes(self, sweep: Step) -> None:
-        if not self._interludes or self._memory.streaming:
+    def _run_nested_steps(self, sweep: Step) -> None:
+        if not self._nested_steps or self._footprint.streaming:
             return
-        model, rows, sequences = self._interludes
+        model, rows, sequences = self._nested_steps
         with_images = not (model.images and model.images.encoding)
         while True:
-            self._memory.admit()
-            if not (step := self._scheduler.next_interlude(sweep, rows, sequences, with_images)):
+            self._footprint.admit()
+            if not (step := self._scheduler.next_nested_step(sweep, rows, sequences, with_images)):
                 return
             self._run(step, model)
-            self._pulse()
+            self._report_progress()
 
-    def _pulse(self, may_interrupt: bool = True) -> None:
+    def _report_progress(self, may_interrupt: bool = True) -> None:
         self.counters.progress += 1
-        self._memory.poll()
+        self._footprint.poll()
         if self._on_progress and may_interrupt:
             self._on_progress()
 
     @property
     def idle(self) -> bool:
-        return not (self._roster.jobs or self._roster.outcomes)
+        return not (self._job_table.jobs or self._job_table.outcomes)
 
     @property
     def has_live_calls(self) -> bool:
-        return bool(self._roster.live_jobs)
+        return bool(self._job_table.live_jobs)
 
     def take_live_outcomes(self) -> list[Outcome]:
         """May be called from `on_progress`, so that they need not wait for the end of a sweep."""
-        return self._roster.take_live_outcomes()
+        return self._job_table.take_live_outcomes()
 
     def submit(self, job: Job) -> None:
         self._check(job.prompt, job.images, job.max_tokens)
@@ -153,18 +138,18 @@ class Engine:
             raise RequestError("A prompt with an image has no log-probabilities.")
         if job.live and not self.has_live_calls:
             self._scheduler.turns.reset()
-        self._roster.add(job)
+        self._job_table.add(job)
 
     def cancel(self, job_id: str) -> None:
         """May be called from `on_progress`. The job's checkpoint stays, as it may be run again."""
-        self._roster.cancel(job_id)
+        self._job_table.cancel(job_id)
 
     def checkpoint(self) -> None:
-        if self._roster.in_step:
+        if self._job_table.in_step:
             raise RuntimeError("states are half written inside a step, and cannot be saved")
         self._files.require_unchanged()
         if self._checkpoints:
-            self._checkpoints.save(self._seats.seated, only_due=False)
+            self._checkpoints.save(self._admission.running, only_due=False)
 
     def logits(
         self, tokens: ArrayLike, first: int = 0, images: tuple[Image, ...] = ()
@@ -174,9 +159,9 @@ class Engine:
         self._check(ids, images, 0)
         if not self.idle:
             raise RuntimeError("logits need an idle engine")
-        while self._seats.prefixes.evict():
+        while self._admission.prefix_cache.evict():
             pass
-        pool, sweep_tokens = self._seats.pool, self.info.sweep_tokens
+        pool, sweep_tokens = self._admission.pool, self.info.sweep_tokens
         state = pool.new()
         try:
             for start in range(0, len(ids), sweep_tokens):
@@ -185,7 +170,7 @@ class Engine:
                 segment = Segment(
                     state, ids, start, stop, first_needed=first, first_logit=first, images=images
                 )
-                for _, logits in self.model.forward([segment], True, lambda _: self._pulse()):
+                for _, logits in self.model.forward([segment], True, lambda _: self._report_progress()):
                     block = self.model.backend.download(logits)
                     self._files.require_unchanged()
                     yield block
@@ -197,7 +182,7 @@ class Engine:
     def close(self) -> None:
         if self.model.images:
             self.model.images.expect(())
-        self._memory.close()
+        self._footprint.close()
 
     def __enter__(self) -> Self:
         return self

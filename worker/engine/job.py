@@ -53,7 +53,7 @@ class Job:
     # A digest of all that decides the answers, by which a checkpoint is found. Empty for no checkpoints.
     identity: str = ""
     # Prompt lengths at which later requests are likely to fork, such as the end of a document.
-    reuse_points: tuple[int, ...] = ()
+    fork_points: tuple[int, ...] = ()
     images: tuple[Image, ...] = ()
     live: bool = False  # someone waits for it, so it goes before all that are not
     # With a number of alternatives here, the engine fills `prompt_logprobs` for every token but the first.

@@ -11,13 +11,13 @@ from haloq.native import Backend, CpuBackend
 from haloq.worker.devices import opening
 from haloq.worker.devices.choice import BackendChoice, choose_backend
 from haloq.worker.devices.lock import hold_gpu
+from haloq.worker.engine.admission import Admission
 from haloq.worker.engine.checkpoint_files import CheckpointFiles
 from haloq.worker.engine.checkpoints import Checkpoints
-from haloq.worker.engine.engine import Engine, Interludes
+from haloq.worker.engine.engine import Engine, NestedSteps
 from haloq.worker.engine.fingerprint import file_times, fingerprint_of, weight_files
 from haloq.worker.engine.footprint import Footprint
 from haloq.worker.engine.scheduler import Scheduler
-from haloq.worker.engine.seats import Seats
 from haloq.worker.errors import BackendError
 from haloq.worker.files.copies import match_copies
 from haloq.worker.files.folders import cache_folder
@@ -30,7 +30,7 @@ from haloq.worker.layers.model import Resources
 from haloq.worker.layers.scratch import Scratch
 from haloq.worker.layers.vision.inputs import ImageInputs
 from haloq.worker.memory.admission.plan import Plan
-from haloq.worker.memory.admission.planner import interlude_sizes, plan
+from haloq.worker.memory.admission.planner import nested_step_sizes, plan
 from haloq.worker.memory.admission.reading import Reading, read_memory
 from haloq.worker.memory.admission.watch import MemoryWatch, TwoPoolWatch, offer_to_oom_killer
 from haloq.worker.memory.counters import Counters, EngineInfo
@@ -98,12 +98,12 @@ def open_engine(
         backend, weights, scratch, footprint.pages, cache, counters, packed_state, images, tile_rows
     )
     model = FAMILIES[layout.architecture].model(layout, resources)
-    interludes = None
-    if sizes := interlude_sizes(settings, planned.sweep_tokens, planned.max_sequences):
+    nested_steps = None
+    if sizes := nested_step_sizes(settings, planned.sweep_tokens, planned.max_sequences):
         own = replace(
             resources, scratch=Scratch(backend, needs.device_scratch_bytes(*sizes, planned.context))
         )
-        interludes = Interludes(type(model)(layout, own), *sizes)
+        nested_steps = NestedSteps(type(model)(layout, own), *sizes)
 
     fingerprint = fingerprint_of(digest, vision_file, choice.arithmetic, settings.exact)
     checkpoints = None
@@ -112,16 +112,16 @@ def open_engine(
         files = CheckpointFiles(settings.checkpoint_folder, settings.checkpoint_bytes, origin)
         checkpoints = Checkpoints(files, backend, footprint.pages, needs.state, settings.checkpoint_seconds)
     pool = PagePool(needs.state, footprint.pages)
-    live_tokens = min(LIVE_TOKENS, planned.context) if interludes else 0
-    footprint.seats = Seats(
+    live_tokens = min(LIVE_TOKENS, planned.context) if nested_steps else 0
+    footprint.admission = Admission(
         pool, planned.max_sequences, model.pruning_reach, counters, checkpoints, live_tokens
     )
-    scheduler = Scheduler(footprint.seats, planned.sweep_tokens, sweep_cost_in_steps(planned))
+    scheduler = Scheduler(footprint.admission, planned.sweep_tokens, sweep_cost_in_steps(planned))
     info = EngineInfo(
         fingerprint, choice.name, choice.reason, planned.context, planned.max_sequences, planned.sweep_tokens
     )
     held.require_in_place()
-    return Engine(model, scheduler, footprint, checkpoints, info, counters, on_progress, interludes, held)
+    return Engine(model, scheduler, footprint, checkpoints, info, counters, on_progress, nested_steps, held)
 
 
 def hold_model(settings: EngineSettings) -> HeldFiles:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from haloq.worker.engine.roster import Roster
+from haloq.worker.engine.job_table import JobTable
 from haloq.worker.engine.scheduler import Run, Step
 from haloq.worker.memory.counters import Counters
 
 
 class PromptProgress:
-    def __init__(self, roster: Roster, counters: Counters) -> None:
-        self._roster, self._counters = roster, counters
+    def __init__(self, job_table: JobTable, counters: Counters) -> None:
+        self._job_table, self._counters = job_table, counters
         self._runs: list[Run] = []
         self._tokens_before = 0
 
@@ -28,7 +28,7 @@ class PromptProgress:
         share = min((self._counters.prefill_tokens - self._tokens_before) / max(swept_tokens, 1), 1)
         reached = {run.sequence: run.start + int(share * run.prompt_tokens) for run in self._runs}
         found = {}
-        for job_id, (first, *_) in self._roster.jobs.items():
+        for job_id, (first, *_) in self._job_table.jobs.items():
             if (done := reached.get(first, first.position)) < len(first.job.prompt):
                 found[job_id] = (done, len(first.job.prompt))
         return found

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from haloq.worker.engine.seats import Seats
+from haloq.worker.engine.admission import Admission
 from haloq.worker.engine.sequence import Sequence
 from haloq.worker.engine.turns import Turns
 
@@ -13,8 +13,8 @@ _PROMPT_TOKENS_FOR_A_STEP = 2048
 # Of the engine's time, while live calls want it all.
 _BATCHES_SHARE = 0.1
 _LIVE_SWEEP_SHARE = 0.5
-# Where every pass reads the disk, a live prompt that needs more interludes than this is quicker in a sweep.
-_MOST_STREAMED_INTERLUDES = 4
+# Where every pass reads the disk, a live prompt that needs more nested steps is quicker in a sweep.
+_MOST_STREAMED_NESTED_STEPS = 4
 
 
 class Run:
@@ -36,9 +36,9 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, seats: Seats, sweep_tokens: int, sweep_cost_in_steps: float) -> None:
+    def __init__(self, admission: Admission, sweep_tokens: int, sweep_cost_in_steps: float) -> None:
         """`sweep_cost_in_steps` is what even a small sweep costs in weight reads, against one decode step."""
-        self.seats = seats
+        self.admission = admission
         self.sweep_tokens = sweep_tokens
         self.sweep_cost_in_steps = sweep_cost_in_steps
         self._steps_wasted = 0.0
@@ -48,7 +48,7 @@ class Scheduler:
         self._left_live_prompts = False
 
     def next_step(self) -> Step | None:
-        ready = [sequence for sequence in self.seats.seated if sequence.state]
+        ready = [sequence for sequence in self.admission.running if sequence.state]
         live = [sequence for sequence in ready if sequence.job.live]
         if len(live) in (0, len(ready)):
             self.turns.reset()
@@ -59,7 +59,7 @@ class Scheduler:
             # With every weight in memory, more answers make a step little longer.
             riders = answering if self._is_resident else []
             return self._with_pages(
-                self._live_step(live, riders, self.sweep_tokens, self.seats.max_sequences)
+                self._live_step(live, riders, self.sweep_tokens, self.admission.max_sequences)
             )
         if not answering:
             self._tokens_ahead_of_answers = self._steps_owed = 0
@@ -68,19 +68,19 @@ class Scheduler:
             self._note_sweep(step, len(answering))
         else:
             self._tokens_ahead_of_answers, self._steps_owed = 0, max(0, self._steps_owed - 1)
-            step = _decode_step([*answering, *_by_phase(live)[0]][: self.seats.max_sequences])
+            step = _decode_step([*answering, *_by_phase(live)[0]][: self.admission.max_sequences])
         return self._with_pages(step)
 
-    def next_interlude(self, sweep: Step, rows: int, sequences: int, with_images: bool) -> Step | None:
+    def next_nested_step(self, sweep: Step, rows: int, sequences: int, with_images: bool) -> Step | None:
         """A step of live calls, of at most this size, for which a running sweep should pause."""
         live = [
             sequence
-            for sequence in self.seats.seated
+            for sequence in self.admission.running
             if sequence.job.live
             and sequence.state
-            and sequence not in self.seats.running
+            and sequence not in self.admission.in_step
             and (with_images or not sequence.job.images or sequence.choice.tokens)
-            and (self._is_resident or sequence.tokens_to_compute <= _MOST_STREAMED_INTERLUDES * rows)
+            and (self._is_resident or sequence.tokens_to_compute <= _MOST_STREAMED_NESTED_STEPS * rows)
         ]
         is_live = sweep.runs[0].sequence.job.live
         if not live or (is_live and sum(run.stop - run.start for run in sweep.runs) <= rows):
@@ -109,7 +109,7 @@ class Scheduler:
     def _with_pages(self, step: Step) -> Step:
         for run in step.runs:
             assert run.sequence.state
-            self.seats.pool.grow(run.sequence.state, run.stop)
+            self.admission.pool.grow(run.sequence.state, run.stop)
         return step
 
     def advance(self, run: Run) -> None:
@@ -117,16 +117,16 @@ class Scheduler:
         sequence = run.sequence
         assert sequence.state
         sequence.state.length, sequence.horizon = run.stop, run.horizon
-        if sequence.marks:
-            self.seats.pass_marks(sequence)
+        if sequence.fork_points:
+            self.admission.pass_fork_points(sequence)
 
     def _decode_first(self, answering: int, prompts: list[Sequence]) -> bool:
-        """A small sweep is put off until the seats that it leaves idle have cost as much as it does."""
+        """A small sweep is put off until the sequences that it leaves idle have cost as much as it does."""
         if self._steps_owed:
             return True
         if sum(sequence.tokens_to_compute for sequence in prompts) >= self.sweep_tokens:
             return False
-        idle = len(self.seats.seated) - answering
+        idle = len(self.admission.running) - answering
         self._steps_wasted += idle / (idle + answering)
         # Right after a sweep, what is left over is finished before any answer starts.
         return not self._tokens_ahead_of_answers and self._steps_wasted < self.sweep_cost_in_steps
@@ -153,9 +153,9 @@ class Scheduler:
         return [Run(each, each.position + length, horizons[each]) for each, length in lengths.items()]
 
     def _horizon(self, sequence: Sequence) -> int:
-        if self.seats.pool.rewinds:
+        if self.admission.pool.rewinds:
             return len(sequence.tokens)
-        return min(sequence.marks, default=len(sequence.tokens))
+        return min(sequence.fork_points, default=len(sequence.tokens))
 
 
 def _by_phase(sequences: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:

@@ -32,7 +32,7 @@ class Sequence:
     cached_tokens: int = 0
     ended: bool = False
     # Lengths at which its state is wanted, and who waits to fork there.
-    marks: dict[int, list[Sequence]] = field(default_factory=dict)
+    fork_points: dict[int, list[Sequence]] = field(default_factory=dict)
     # The length of the prefix that it starts from.
     base: int = 0
     # The length for which its rows were last pruned. The state is complete there, but maybe not before.

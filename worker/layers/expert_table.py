@@ -27,7 +27,7 @@ class ExpertTable:
         backend.zero(self._tallies)
 
     def complete(self) -> bool:
-        """Whether `matrices` has every expert. It holds until the next pulse, which may shrink the cache."""
+        """Whether `matrices` has every expert. The next progress report may shrink the cache."""
         if self._cache.resident and self._generation != self._cache.generation:
             self._generation = self._cache.generation
             for layer, matrices in self.matrices.items():

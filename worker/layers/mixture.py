@@ -104,24 +104,24 @@ class Mixture:
             self._backend.group_pairs(work.pairs, work.places, work.starts, routing.ids, tally)
             for first in range(0, count, self._held_pairs):
                 if first:
-                    run.pulse()
+                    run.report_progress()
                 if not table.complete():
                     # A recording must not keep this pass, and its prompts, alive.
-                    pulse = run.pulse if run.is_sweep else None
-                    return self._model.replayer.on_host(partial(self._stream, work, first, pulse))
+                    on_progress = run.report_progress if run.is_sweep else None
+                    return self._model.replayer.on_host(partial(self._stream, work, first, on_progress))
                 stop = min(first + self._held_pairs, count)
                 self._compute(work, table.matrices[layer], first, stop)
                 self._add_outputs(work, first, stop)
 
-    def _stream(self, work: _Work, first: int, pulse: Callable[[], None] | None) -> None:
-        """The places from `first` on, as their experts come. Only a sweep has a pulse."""
+    def _stream(self, work: _Work, first: int, on_progress: Callable[[], None] | None) -> None:
+        """The places from `first` on, as their experts come. Only a sweep reports progress."""
         starts = self._backend.download(work.starts)[0].clip(first)
         counts = np.diff(starts)
         experts = counts.nonzero()[0]
         # If all the outputs can be held, the experts may run as they come and be added afterwards.
         in_order = work.pairs.rows > self._held_pairs
         groups = self._cache.stream(
-            work.layer, experts, counts[experts], in_order=in_order, sweep=bool(pulse)
+            work.layer, experts, counts[experts], in_order=in_order, sweep=bool(on_progress)
         )
         with closing(groups):
             for ready, addresses in groups:
@@ -134,8 +134,8 @@ class Mixture:
                 for start, stop in _stretches(int(starts[ready[0]]), starts[ready + 1], self._held_pairs):
                     self._compute(work, work.some_matrices, start, stop)
                     self._add_outputs(work, start, stop)
-                    if pulse:
-                        pulse()
+                    if on_progress:
+                        on_progress()
         if not in_order:
             self._add_outputs(work, 0, work.pairs.rows)
 

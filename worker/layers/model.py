@@ -103,18 +103,20 @@ class Model(ABC, Generic[L]):
     def logits(self, *residual: Tensor) -> Tensor:
         """May overwrite its inputs."""
 
-    def forward(self, segments: list[Segment], is_sweep: bool, pulse: Callable[[float], None]) -> Logits:
+    def forward(
+        self, segments: list[Segment], is_sweep: bool, on_progress: Callable[[float], None]
+    ) -> Logits:
         """Brings each segment into its state, then yields the logits that are wanted, in order.
 
-        They lie in scratch, and last until the next are asked for. Between tiles, `pulse` hears the share
+        They lie in scratch, and last until the next are asked for. Between tiles, `on_progress` hears the share
         that is done. It may cancel segments, whose states are then of no use.
         """
         batch = Batch.of(segments, self.tile_rows)
         with self.scratch.scope(), suppress(AllCancelledError):
             if not is_sweep and self._replays(batch):
-                yield batch.tiles[0], self._replay(batch, pulse)
+                yield batch.tiles[0], self._replay(batch, on_progress)
             else:
-                run = Pass(self.backend, self.scratch, batch, is_sweep, pulse)
+                run = Pass(self.backend, self.scratch, batch, is_sweep, on_progress)
                 residual = self.run_layers(run)
                 for tile in run.batch.with_logits().cut(LOGIT_ROWS):
                     with self.scratch.scope():
@@ -133,16 +135,18 @@ class Model(ABC, Generic[L]):
         wanted = all(max(p.segment.first_logit, p.segment.first_needed) <= p.start for p in tile.pieces)
         return wanted and tile.one_row_each and not tile.has_image
 
-    def _replay(self, batch: Batch, pulse: Callable[[float], None]) -> Tensor:
+    def _replay(self, batch: Batch, on_progress: Callable[[float], None]) -> Tensor:
         def step() -> Tensor:
             run = Pass(self.backend, self.scratch, batch, False, lambda _: None)
             return self.logits(*(x.slice(0, tile.rows) for x in self.run_layers(run)))
 
-        pulse(0.0)
+        on_progress(0.0)
         tile = batch.tiles[0]
         pages, resident = self._tables.width(tile), self.expert_table and self.expert_table.complete()
         shape = tile.rows, pages, resident, self.step_shape(tile)
-        return self.replayer.run(shape, tile, pages + self.state_shape.fixed_pages, step, lambda: pulse(0.0))
+        return self.replayer.run(
+            shape, tile, pages + self.state_shape.fixed_pages, step, lambda: on_progress(0.0)
+        )
 
     def embed(self, out: Tensor, run: Pass) -> None:
         """Fills each row with as many copies of its token's or image's vector as it has room for."""
@@ -152,7 +156,7 @@ class Model(ABC, Generic[L]):
                 ids = self.input(tile, _TokenIds(out.width // table.width))
                 self.backend.gather(tile.of(out).reshape(table.width), table, ids)
         if self.images:
-            self.images.fill(out, run.batch, run.pulse)
+            self.images.fill(out, run.batch, run.report_progress)
 
     def project(self, x: Tensor, weight: Tensor) -> Tensor:
         out = self.scratch.take(x.rows, weight.rows)

@@ -18,16 +18,16 @@ class Pass:
     scratch: Scratch
     batch: Batch
     is_sweep: bool
-    on_pulse: Callable[[float], None]  # hears the share of the layers that is done
+    on_progress: Callable[[float], None]  # hears the share of the layers that is done
     _share_done: float = 0.0
     _carried: list[Tensor] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._segments = [piece.segment for piece in self.batch.pieces]
 
-    def pulse(self) -> None:
+    def report_progress(self) -> None:
         """A sign of progress, and the moment at which segments may be cancelled."""
-        self.on_pulse(self._share_done)
+        self.on_progress(self._share_done)
         if all(segment.cancelled for segment in self._segments):
             raise AllCancelledError
 
@@ -39,9 +39,9 @@ class Pass:
                 yield layer
 
     def tiles(self, batch: Batch | None = None) -> Iterator[Tile]:
-        """Each comes after a pulse, and the scratch that is taken for it is given back."""
+        """Each comes after a progress report, and its scratch is given back."""
         for tile in (batch or self.batch).tiles:
-            self.pulse()
+            self.report_progress()
             before = self.scratch.used_bytes
             yield tile
             self.scratch.used_bytes = before

@@ -47,7 +47,7 @@ class Replayer:
         return self._open is not None
 
     def run(
-        self, shape: Hashable, tile: Tile, pages: int, step: Callable[[], Tensor], pulse: HostWork
+        self, shape: Hashable, tile: Tile, pages: int, step: Callable[[], Tensor], on_progress: HostWork
     ) -> Tensor:
         """Queues a step, and returns its logits. Steps of equal `shape` must launch the same operations."""
         if recording := self._recordings.pop(shape, None):
@@ -61,7 +61,7 @@ class Replayer:
             if isinstance(part, Graph):
                 self._backend.replay(part)
             else:
-                pulse()
+                on_progress()
                 part()
         self._prepare_next(recording, tile)
         return recording.logits

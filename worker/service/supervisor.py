@@ -45,7 +45,7 @@ class Supervisor:
         self.ready = False
         self.wanted = True
         self.restarts = 0
-        self.heard_at = self.load_seconds = self._began_at = self._seated_at = 0.0
+        self.heard_at = self.load_seconds = self._began_at = self._admitted_at = 0.0
         self._kill_at: float | None = None  # set while the engine is told to stop
         self._last_word: messages.Failed | None = None
         self._problems: dict[ServedModel, str] = {}
@@ -77,7 +77,7 @@ class Supervisor:
 
     @property
     def waits_for_memory(self) -> bool:
-        return self.ready and self.heard_at - self._seated_at > _MEMORY_WAIT_SECONDS
+        return self.ready and self.heard_at - self._admitted_at > _MEMORY_WAIT_SECONDS
 
     def next_events(self, wait_seconds: float) -> Iterator[object]:
         """Those that are there, or else the first that comes in time."""
@@ -139,14 +139,14 @@ class Supervisor:
         match event:
             case messages.Ready(info) if not self._kill_at:
                 self.infos[self.model], self.ready = info, True
-                self.load_seconds, self._seated_at = self.heard_at - self._began_at, self.heard_at
+                self.load_seconds, self._admitted_at = self.heard_at - self._began_at, self.heard_at
                 self._problems.pop(self.model, None)
                 del self._failed_loads[self.model]
                 _log.info("ready: context %d, serving %s", info.context, ", ".join(self.model.names))
             case messages.Report(counters):
                 self._latest, self.prompts = counters, event.prompts
                 if counters.running_sequences or not counters.waiting_jobs:
-                    self._seated_at = self.heard_at
+                    self._admitted_at = self.heard_at
             case messages.Failed():
                 self._last_word = event
             case Exited(status):

@@ -10,8 +10,8 @@ import numpy as np
 
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.source import Request
+from haloq.worker.engine.admission import LEAST_SHARED_TOKENS
 from haloq.worker.engine.job import Job
-from haloq.worker.engine.seats import LEAST_SHARED_TOKENS
 from haloq.worker.engine.sequence import Tokens, common_length
 from haloq.worker.frontend.documents.inquiry import Inquiry
 from haloq.worker.frontend.documents.question import prepare_request

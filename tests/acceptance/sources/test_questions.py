@@ -27,7 +27,7 @@ def usage(lines):
 
 
 def test_ten_questions_with_ten_schemas_prefill_their_document_once(haloq, tmp_path):
-    """On DeepSeek, which can resume only where a prefill ended, and with fewer seats than questions."""
+    """On DeepSeek, which can resume only where a prefill ended, and with fewer sequences than questions."""
     (tmp_path / "log.txt").write_text(long_text(20))
     (tmp_path / "questions.json").write_text(json.dumps(ten_questions()))
     source = [tmp_path / "log.txt", "--questions", tmp_path / "questions.json", "--max-tokens", 8]

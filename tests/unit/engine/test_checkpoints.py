@@ -284,10 +284,10 @@ def test_only_its_owner_can_read_a_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize(
-    ("reuse_points", "least_cached"), [((1000,), 1000), ((), 850)], ids=["told", "guessed"]
+    ("fork_points", "least_cached"), [((1000,), 1000), ((), 850)], ids=["told", "guessed"]
 )
 def test_a_document_that_comes_back_to_a_later_engine_is_not_computed_again(
-    name, reuse_points, least_cached, tmp_path
+    name, fork_points, least_cached, tmp_path
 ):
     def question(seed, **fields):
         return traced_job(
@@ -295,7 +295,7 @@ def test_a_document_that_comes_back_to_a_later_engine_is_not_computed_again(
         )
 
     with saving_engine(name, tmp_path, sweep_tokens=700) as engine:
-        finish(engine, question(1, reuse_points=reuse_points))
+        finish(engine, question(1, fork_points=fork_points))
     with saving_engine(name, tmp_path) as engine:
         outcomes = finish(engine, second := question(2), question(3))
     assert outcomes["2"].cached_tokens >= least_cached

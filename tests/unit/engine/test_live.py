@@ -1,4 +1,4 @@
-"""A live call waits neither for a sweep nor for a seat, and changes no bit."""
+"""A live call waits neither for a sweep nor for admission, and changes no bit."""
 
 import itertools
 

@@ -17,7 +17,7 @@ def scored(name, **fields):
 def test_they_are_the_models_whatever_is_cached_and_however_the_prompt_is_cut(name):
     with engine_for(variant(name), sweep_tokens=64) as engine:
         logits = all_logits(engine, PROMPT)[:-1].astype(float)
-        plain, job = traced_job("plain", PROMPT, 2, choices=2, reuse_points=(100,)), scored("scored")
+        plain, job = traced_job("plain", PROMPT, 2, choices=2, fork_points=(100,)), scored("scored")
         finish(engine, plain, job)
     expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     assert trace(job) == trace(plain)

@@ -39,7 +39,7 @@ def random_load(kind, seed, troubled):
             prompt,
             int(random.choice([1, 2, 5, 20])),
             random.choice([1, 1, 2, 4]),
-            reuse_points=tuple(random.integers(200, size=random.integers(2)).tolist()),
+            fork_points=tuple(random.integers(200, size=random.integers(2)).tolist()),
         )
         for index, prompt in enumerate(prompt_tree(random, 14, 100))
     ]
@@ -69,7 +69,7 @@ def random_load(kind, seed, troubled):
                 outcomes.append(outcome)
             trouble()
         assert max(books.most_used, books.pool.used) <= limit
-        assert len(books.seats.seated) <= sizes["max_sequences"]
+        assert len(books.admission.running) <= sizes["max_sequences"]
         if not unsent and books.engine.idle:
             break
     assert not running
@@ -151,7 +151,7 @@ def test_no_stream_of_other_jobs_starves_one(
         [],
     )
     for step in range(600):
-        while len(books.seats.waiting) < 8:
+        while len(books.admission.waiting) < 8:
             books.engine.submit(
                 traced_job(n := next(numbers), random_tokens(n, others_prompt), others_answer)
             )

@@ -46,7 +46,7 @@ _LOPSIDED = [
 def run_pass(engine, lengths, every_logit, cancel_at=None):
     """Each segment ends the context. All share one page of zeros, so their results mean nothing."""
     model, context = engine.model, engine.info.context
-    shape, tokens, pulses = model.state_shape, random_tokens(0, context, model.layout.vocabulary), []
+    shape, tokens, reports = model.state_shape, random_tokens(0, context, model.layout.vocabulary), []
     for page in range(shape.fixed_pages + 1):
         model.backend.zero(model.pages.tensor(page))
     segments = []
@@ -55,11 +55,11 @@ def run_pass(engine, lengths, every_logit, cancel_at=None):
         first = context - (length if every_logit else 1)
         segments.append(Segment(state, tokens, context - length, context, first, first))
 
-    def pulse(_):
-        pulses.append(None)
-        segments[0].cancelled |= len(pulses) == cancel_at
+    def on_progress(_):
+        reports.append(None)
+        segments[0].cancelled |= len(reports) == cancel_at
 
-    rows = sum(block.rows for _, block in model.forward(segments, max(lengths) > 1, pulse))
+    rows = sum(block.rows for _, block in model.forward(segments, max(lengths) > 1, on_progress))
     assert rows == sum(each.stop - each.first_logit for each in segments if not each.cancelled)
 
 

@@ -58,7 +58,7 @@ def test_all_questions_mark_the_same_end_of_their_document(frontend):
     for document in (long_text(3), [image]):
         first = prepared(frontend, document, "What is it?").job
         second = prepared(frontend, document, "1. Name it.", {"type": "string"}).job
-        assert first.reuse_points == second.reuse_points == (common_length(first.prompt, second.prompt),)
+        assert first.fork_points == second.fork_points == (common_length(first.prompt, second.prompt),)
 
 
 def test_rounds_go_on_until_one_answer_is_left_and_each_fits(frontend):

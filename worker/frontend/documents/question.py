@@ -85,13 +85,13 @@ class DocumentQuestion:
         return replace(prepared, warnings=[*self.warnings, *prepared.warnings])
 
     def prepare(self, document: list[Json], text: str, **changes: Any) -> Prepared:
-        """The job marks the document's end, where the other questions will start from."""
+        """The job has a fork point at the document's end, where the other questions will start from."""
         prepared = self.prepare_body(self.body(document, text, **changes))
         if not document:
             return prepared
         opening = common_length(*(self.prompt_without_document(letter, **changes) for letter in "ab"))
         end = len(prepared.job.prompt) - (len(self.prompt_without_document(text, **changes)) - opening)
-        return replace(prepared, job=replace(prepared.job, reuse_points=(end,)))
+        return replace(prepared, job=replace(prepared.job, fork_points=(end,)))
 
     def prepare_pick(self, document: list[Json], path: FieldPath, grammar: str, value: str = "") -> Prepared:
         """The job in which the model picks the passage for a field, or for the value that it was given."""

@@ -56,7 +56,7 @@ class Encoder(ABC):
             self.layout
         )
 
-    def encode(self, frames: list[Frame], pulse: Callable[[], None]) -> Generator[Tensor, None, None]:
+    def encode(self, frames: list[Frame], on_progress: Callable[[], None]) -> Generator[Tensor, None, None]:
         """Yields the text model's input for each frame's positions. Each is valid until the next is drawn."""
         grids = [self._grid(frame) for frame in frames]
         starts = np.cumsum([0, *(rows * columns for rows, columns in grids)]).tolist()
@@ -66,7 +66,7 @@ class Encoder(ABC):
             self.backend.zero(x.slice(starts[-1], x.rows))
             with self.scratch.scope():
                 tiles = self._describe(x.slice(0, starts[-1]), grids)
-                self._transform(tiles, np.concatenate([self._cut(frame) for frame in frames]), pulse)
+                self._transform(tiles, np.concatenate([self._cut(frame) for frame in frames]), on_progress)
             for grid, start in zip(grids, starts, strict=False):
                 with self.scratch.scope():
                     yield self.project(*self._merge(x, grid, start))
@@ -102,7 +102,9 @@ class Encoder(ABC):
             self.backend.add(out, bias, 1)
         return out
 
-    def _transform(self, tiles: list[Patches], pixels: NDArray[np.uint8], pulse: Callable[[], None]) -> None:
+    def _transform(
+        self, tiles: list[Patches], pixels: NDArray[np.uint8], on_progress: Callable[[], None]
+    ) -> None:
         backend, scratch, head_size = self.backend, self.scratch, self.layout.head_size
         for index, tile in enumerate(tiles):
             own = pixels[index * _TILE_ROWS :][:_TILE_ROWS]
@@ -111,12 +113,12 @@ class Encoder(ABC):
                 self.embed(tile, scratch.put(np.concatenate(channels, axis=1)))
         for layer in range(self.layout.layers):
             for tile in tiles:
-                pulse()
+                on_progress()
                 with scratch.scope():
                     keys, values = self.queries_keys_values(layer, tile)
                     backend.store_keys(keys, values, tile.positions, tile.keys, head_size)
             for tile in tiles:
-                pulse()
+                on_progress()
                 with scratch.scope():
                     heads = scratch.take(tile.x.rows, tile.x.width)
                     backend.attention(

@@ -47,7 +47,7 @@ class ImageInputs:
         self._expected = list(islice(images, _MOST_EXPECTED))
         self._decoder.expect(self._expected)
 
-    def fill(self, out: Tensor, batch: Batch, pulse: Callable[[], None]) -> None:
+    def fill(self, out: Tensor, batch: Batch, on_progress: Callable[[], None]) -> None:
         """Writes the images' rows. A segment whose image is broken is cancelled, and gets the error."""
         to_encode = []
         for wanted in _wanted_frames(batch):
@@ -59,12 +59,12 @@ class ImageInputs:
         if to_encode:
             self.encoding = True
             try:
-                self._draw_and_encode(out, to_encode, pulse)
+                self._draw_and_encode(out, to_encode, on_progress)
             finally:
                 self.encoding = False
-            pulse()
+            on_progress()
 
-    def _draw_and_encode(self, out: Tensor, queue: list[_Wanted], pulse: Callable[[], None]) -> None:
+    def _draw_and_encode(self, out: Tensor, queue: list[_Wanted], on_progress: Callable[[], None]) -> None:
         digests = {wanted.image.digest for wanted in queue}
         later = [image for image in self._expected if image.digest not in digests]
         group: list[_Wanted] = []
@@ -80,17 +80,17 @@ class ImageInputs:
                     piece.segment.cancelled, piece.segment.error = True, error
                 continue
             if not self.encoder.fits([*frames, frame]):
-                self._encode(out, group, frames, pulse)
+                self._encode(out, group, frames, on_progress)
                 group, frames = [], []
             group.append(wanted)
             frames.append(frame)
         if group:
-            self._encode(out, group, frames, pulse)
+            self._encode(out, group, frames, on_progress)
 
     def _encode(
-        self, out: Tensor, group: list[_Wanted], frames: list[Frame], pulse: Callable[[], None]
+        self, out: Tensor, group: list[_Wanted], frames: list[Frame], on_progress: Callable[[], None]
     ) -> None:
-        with closing(self.encoder.encode(frames, pulse)) as spans:
+        with closing(self.encoder.encode(frames, on_progress)) as spans:
             for wanted, span in zip(group, spans, strict=True):
                 self._write(out, wanted, span)
                 self._counters.images += wanted.index == len(wanted.image.starts) - 1

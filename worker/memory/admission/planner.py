@@ -13,9 +13,9 @@ from haloq.worker.memory.experts.arena import STAGING_SLOTS
 from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.memory.needs import Needs
 from haloq.worker.settings import (
-    INTERLUDE_ROWS,
     LARGEST_DEFAULT_CONTEXT,
     LIVE_TOKENS,
+    NESTED_STEP_ROWS,
     EngineSettings,
     answers_room_bytes,
 )
@@ -65,10 +65,10 @@ def plan(
     return planned
 
 
-def interlude_sizes(settings: EngineSettings, sweep_tokens: int, sequences: int) -> tuple[int, int] | None:
+def nested_step_sizes(settings: EngineSettings, sweep_tokens: int, sequences: int) -> tuple[int, int] | None:
     """The rows and sequences of a step of live calls inside a sweep."""
     live = min(settings.live_sequences, sequences)
-    return (max(min(INTERLUDE_ROWS, sweep_tokens), live), live) if live else None
+    return (max(min(NESTED_STEP_ROWS, sweep_tokens), live), live) if live else None
 
 
 def _first_pool(planner: "_Planner", settings: EngineSettings) -> Plan:
@@ -179,8 +179,8 @@ class _Planner:
             raise self._too_little(least, -spare)
 
         sequences = settings.max_sequences or (_GPU_SEQUENCES if self.on_gpu else _CPU_SEQUENCES)
-        seated_tokens = max(sequences * (settings.context or longest), _LEAST_SWEEP_TOKENS)
-        sweep_tokens = settings.sweep_tokens or min(self._best_sweep_tokens(most_cache), seated_tokens)
+        running_tokens = max(sequences * (settings.context or longest), _LEAST_SWEEP_TOKENS)
+        sweep_tokens = settings.sweep_tokens or min(self._best_sweep_tokens(most_cache), running_tokens)
         sizes = _Sizes(sweep_tokens, sequences, least.context)
         allowed_bytes = self._scratch_bytes(least) + spare // _SCRATCH_SHARE
         if least_cache > self.geometry.least_bytes:
@@ -216,14 +216,14 @@ class _Planner:
     def _scratch_bytes(self, sizes: _Sizes) -> int:
         rows = max(sizes.sweep_tokens, sizes.sequences)
         on_device = self.needs.device_scratch_bytes(rows, sizes.sequences, sizes.context)
-        if live := interlude_sizes(self.settings, sizes.sweep_tokens, sizes.sequences):
+        if live := nested_step_sizes(self.settings, sizes.sweep_tokens, sizes.sequences):
             on_device += self.needs.device_scratch_bytes(*live, sizes.context)
         return on_device if self.discrete else on_device + self.host_scratch_bytes(sizes)
 
     def host_scratch_bytes(self, sizes: _Sizes) -> int:
         id_bytes = _HELD_TOKEN_BYTES * sum(count * tokens for count, tokens in _typical_load(sizes))
         id_bytes += answers_room_bytes(sizes.sequences, sizes.context) * self.settings.uses_tokenizer
-        live = interlude_sizes(self.settings, sizes.sweep_tokens, sizes.sequences)
+        live = nested_step_sizes(self.settings, sizes.sweep_tokens, sizes.sequences)
         live_bytes = self.needs.host_scratch_bytes(live[0]) if live else 0
         return self.needs.host_scratch_bytes(max(sizes.sweep_tokens, sizes.sequences)) + id_bytes + live_bytes
 

@@ -5,21 +5,21 @@ from contextlib import contextmanager
 from itertools import chain
 
 from haloq.api.wire.errors import RequestError
+from haloq.worker.engine.admission import Admission
 from haloq.worker.engine.checkpoints import Checkpoints
 from haloq.worker.engine.job import Job, Outcome
 from haloq.worker.engine.sampler import PromptRow, Row
 from haloq.worker.engine.sampling import Drawn
 from haloq.worker.engine.scheduler import Run, Step
-from haloq.worker.engine.seats import Seats
 from haloq.worker.engine.sequence import Sequence
 from haloq.worker.layers.batch import Segment, Tile
 from haloq.worker.layers.image import Image
 from haloq.worker.memory.counters import Counters
 
 
-class Roster:
-    def __init__(self, seats: Seats, checkpoints: Checkpoints | None, counters: Counters) -> None:
-        self._seats, self._checkpoints, self._counters = seats, checkpoints, counters
+class JobTable:
+    def __init__(self, admission: Admission, checkpoints: Checkpoints | None, counters: Counters) -> None:
+        self._admission, self._checkpoints, self._counters = admission, checkpoints, counters
         self._ended: list[Sequence] = []  # they keep their pages until the step is over
         self.jobs: dict[str, list[Sequence]] = {}
         self.live_jobs: set[str] = set()
@@ -35,7 +35,7 @@ class Roster:
         self.jobs[job.id] = sequences
         if job.live:
             self.live_jobs.add(job.id)
-        self._seats.enqueue(sequences)
+        self._admission.enqueue(sequences)
         if job.choices[0].finished:  # it came back whole from a checkpoint
             self._counters.cached_tokens += len(job.prompt)
         if not sequences:
@@ -54,9 +54,9 @@ class Roster:
         """If the step is broken off, states that it has half written are dropped, and their work waits."""
         runs = {_segment(run): run for run in step.runs}
         own = {run.sequence: segment for segment, run in runs.items()}
-        paused = self.in_step  # the sweep, if this is an interlude
-        self.in_step = self._seats.running = paused | own
-        torn = [] if self._seats.pool.rewinds else list(own)
+        paused = self.in_step  # the sweep, if this is a nested step
+        self.in_step = self._admission.in_step = paused | own
+        torn = [] if self._admission.pool.rewinds else list(own)
         try:
             yield runs
             torn = []
@@ -64,7 +64,7 @@ class Roster:
                 if segment.error and not sequence.ended:
                     self._finish(sequence.job, segment.error)
         finally:
-            self.in_step = self._seats.running = paused
+            self.in_step = self._admission.in_step = paused
             self._release(torn)
 
     def accept(self, row: Row, drawn: Drawn | RequestError | None) -> None:
@@ -101,14 +101,14 @@ class Roster:
         return live
 
     def coming_images(self) -> Iterator[Image]:
-        for sequence in chain(self._seats.seated, self._seats.waiting):
+        for sequence in chain(self._admission.running, self._admission.waiting):
             for image in sequence.job.images:
                 if image.starts[-1] >= sequence.position:
                     yield image
 
     def count_levels(self) -> None:
-        self._counters.running_sequences = len(self._seats.seated)
-        self._counters.waiting_jobs = len({sequence.job for sequence in self._seats.waiting})
+        self._counters.running_sequences = len(self._admission.running)
+        self._counters.waiting_jobs = len({sequence.job for sequence in self._admission.waiting})
 
     def _finish(self, job: Job, error: RequestError | None = None) -> None:
         sequences = self.jobs.pop(job.id)
@@ -127,7 +127,7 @@ class Roster:
     def _release(self, torn: list[Sequence]) -> None:
         if (leaving := [each for each in self._ended if each not in self.in_step]) or torn:
             self._ended = [each for each in self._ended if each in self.in_step]
-            self._seats.release(leaving, torn)
+            self._admission.release(leaving, torn)
         self.count_levels()
 
 

@@ -16,7 +16,7 @@ class Snapshot:
     state: State
 
 
-class Prefixes:
+class PrefixCache:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
         self._snapshots: list[Snapshot] = []  # the least recently used first
