@@ -38,19 +38,19 @@ class CheckingModel:
         for page in self.contents.keys() - set(pages):
             del self.contents[page]
 
-    def forward(self, segments, is_sweep, on_progress):
-        for segment in segments:
+    def forward(self, chunks, is_sweep, on_progress):
+        for chunk in chunks:
             on_progress(0)
-            self._compute(segment)
+            self._compute(chunk)
         on_progress(0)
-        for tile in Batch.of(segments).with_logits().cut(1):
-            (piece,) = tile.pieces
-            self.backend.upload(self._logits, logits_after(piece.segment.tokens[: piece.stop]))
+        for tile in Batch.of(chunks).with_logits().cut(1):
+            (part,) = tile.parts
+            self.backend.upload(self._logits, logits_after(part.chunk.tokens[: part.stop]))
             yield tile, self._logits
 
-    def _compute(self, segment):
-        state, start, stop = segment.state, segment.start, segment.stop
-        tokens = segment.tokens[:stop].tolist()
+    def _compute(self, chunk):
+        state, start, stop = chunk.state, chunk.start, chunk.stop
+        tokens = chunk.tokens[:stop].tolist()
         assert state.length == start < stop <= len(state.pages) * PAGE_TOKENS
         held = [token for page in state.pages[: -(-start // PAGE_TOKENS)] for token in self.contents[page]]
         assert held[:start] == tokens[:start], "a page holds another sequence's tokens"
@@ -59,9 +59,9 @@ class CheckingModel:
         for page in state.fixed:
             before, pruned = self.contents[page] if start else ([], 0)
             assert before == tokens[:start], "the windows are of another position"
-            if self.pruning_reach and (first_whole := segment.first_needed + 1 - self.pruning_reach) > start:
+            if self.pruning_reach and (first_whole := chunk.first_needed + 1 - self.pruning_reach) > start:
                 pruned = min(stop, first_whole)
-            if segment.first_logit < stop:
+            if chunk.first_logit < stop:
                 assert pruned <= max(0, stop - self.pruning_reach), "a row that the logits need was pruned"
             self.contents[page] = tokens, pruned
         self.computed_tokens += stop - start

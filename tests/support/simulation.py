@@ -130,19 +130,19 @@ class Simulation:
         lent_slots = (self.plan.state_pages - self.admission.pool.used) * self.plan.page_bytes // EXPERT_BYTES
         self.cache.resize(self.plan.expert_slots + lent_slots // 32 * 32)
         self._compute(step)
-        for run in step.runs:
-            samples = run.stop == len(run.sequence.tokens)
-            self.scheduler.advance(run)
+        for chunk in step.chunks:
+            samples = chunk.stop == len(chunk.sequence.tokens)
+            self.scheduler.advance(chunk)
             if samples:
-                run.sequence.choice.tokens.append(0)
-                run.sequence.append(0)
-        answers = {run.sequence: run.sequence.choice for run in step.runs}
+                chunk.sequence.choice.tokens.append(0)
+                chunk.sequence.append(0)
+        answers = {chunk.sequence: chunk.sequence.choice for chunk in step.chunks}
         if ended := [sequence for sequence, answer in answers.items() if len(answer.tokens) == answer.length]:
             self.admission.release(ended)
 
     def _compute(self, step):
         """A layer's reads overlap its experts' work. In a sweep they begin during its attention."""
-        spans = [(run.sequence.position, run.stop) for run in step.runs]
+        spans = [(chunk.sequence.position, chunk.stop) for chunk in step.chunks]
         tokens = sum(stop - start for start, stop in spans)
         scored = sum(
             (stop - start) * _scored_entries((start + stop) // 2, step.is_sweep) for start, stop in spans
@@ -161,16 +161,16 @@ class Simulation:
             self.disk_bytes += read_bytes
 
     def _decode(self, step):
-        return self.routing.step({run.sequence: run.sequence.choice.subject for run in step.runs})
+        return self.routing.step({chunk.sequence: chunk.sequence.choice.subject for chunk in step.chunks})
 
     def _sweep(self, step):
         """Pruning takes only the end of a prompt through the decoder."""
         for layer in range(self.layout.layers):
             tail = 1 + (self.layout.layers - 1 - layer) * (self.layout.window - 1)
             tokens = Counter()
-            for run in step.runs:
-                start = max(run.sequence.position, run.horizon - tail if layer >= ENCODER_LAYERS else 0)
-                tokens[run.sequence.choice.subject] += max(run.stop - start, 0)
+            for chunk in step.chunks:
+                start = max(chunk.sequence.position, chunk.horizon - tail if layer >= ENCODER_LAYERS else 0)
+                tokens[chunk.sequence.choice.subject] += max(chunk.stop - start, 0)
             if tokens.total():
                 yield self.routing.sweep(layer, tokens)
 

@@ -17,7 +17,7 @@ from haloq.worker.engine.sampler import Sampler
 from haloq.worker.engine.scheduler import Scheduler, Step
 from haloq.worker.engine.sequence import Tokens
 from haloq.worker.files.held import HeldFiles
-from haloq.worker.layers.batch import Segment
+from haloq.worker.layers.batch import Chunk
 from haloq.worker.layers.image import Image
 from haloq.worker.layers.model import Model
 from haloq.worker.memory.counters import Counters, EngineInfo, StepMeter
@@ -76,7 +76,7 @@ class Engine:
     def _run(self, step: Step, model: Model[Any]) -> None:
         meter, prompt_tokens = (
             StepMeter(self.counters, step.is_sweep),
-            sum(run.prompt_tokens for run in step.runs),
+            sum(chunk.prompt_tokens for chunk in step.chunks),
         )
 
         def on_progress(share_done: float) -> None:
@@ -87,20 +87,20 @@ class Engine:
                 self._run_nested_steps(step)
                 meter.skip()
 
-        with self._job_table.running(step) as runs:
-            for tile, logits in model.forward(list(runs), step.is_sweep, on_progress):
-                rows = rows_of(tile, runs)
+        with self._job_table.running(step):
+            for tile, logits in model.forward(step.chunks, step.is_sweep, on_progress):
+                rows = rows_of(tile)
                 self._sampler.prepare(rows)  # the layers are queued, so masks are made while they run
                 self._sampler.launch(logits)
                 self._files.require_unchanged()
                 for row, drawn in zip(rows, self._sampler.collect(), strict=True):
                     self._job_table.accept(row, drawn)
             self._files.require_unchanged()
-            done = [run for segment, run in runs.items() if not segment.cancelled]
-            for run in done:
-                self._scheduler.advance(run)
-        self.counters.cached_tokens += sum(run.cached_tokens for run in done)
-        meter.finish(sum(run.prompt_tokens for run in done))
+            done = [chunk for chunk in step.chunks if not chunk.cancelled]
+            for chunk in done:
+                self._scheduler.advance(chunk)
+        self.counters.cached_tokens += sum(chunk.cached_tokens for chunk in done)
+        meter.finish(sum(chunk.prompt_tokens for chunk in done))
 
     def _run_nested_steps(self, sweep: Step) -> None:
         if not self._nested_steps or self._footprint.streaming:
@@ -167,15 +167,13 @@ class Engine:
             for start in range(0, len(ids), sweep_tokens):
                 stop = min(start + sweep_tokens, len(ids))
                 pool.grow(state, stop)
-                segment = Segment(
-                    state, ids, start, stop, first_needed=first, first_logit=first, images=images
-                )
-                for _, logits in self.model.forward([segment], True, lambda _: self._report_progress()):
+                chunk = Chunk(state, ids, start, stop, first_needed=first, first_logit=first, images=images)
+                for _, logits in self.model.forward([chunk], True, lambda _: self._report_progress()):
                     block = self.model.backend.download(logits)
                     self._files.require_unchanged()
                     yield block
-                if segment.error:
-                    raise segment.error
+                if chunk.error:
+                    raise chunk.error
         finally:
             pool.drop(state)
 

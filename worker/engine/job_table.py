@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import cast
 
 from haloq.api.wire.errors import RequestError
 from haloq.worker.engine.admission import Admission
@@ -10,9 +11,9 @@ from haloq.worker.engine.checkpoints import Checkpoints
 from haloq.worker.engine.job import Job, Outcome
 from haloq.worker.engine.sampler import PromptRow, Row
 from haloq.worker.engine.sampling import Drawn
-from haloq.worker.engine.scheduler import Run, Step
+from haloq.worker.engine.scheduler import ScheduledChunk, Step
 from haloq.worker.engine.sequence import Sequence
-from haloq.worker.layers.batch import Segment, Tile
+from haloq.worker.layers.batch import Tile
 from haloq.worker.layers.image import Image
 from haloq.worker.memory.counters import Counters
 
@@ -24,7 +25,7 @@ class JobTable:
         self.jobs: dict[str, list[Sequence]] = {}
         self.live_jobs: set[str] = set()
         self.outcomes: list[Outcome] = []
-        self.in_step: dict[Sequence, Segment] = {}
+        self.in_step: dict[Sequence, ScheduledChunk] = {}
 
     def add(self, job: Job) -> None:
         if job.id in self.jobs:
@@ -45,24 +46,23 @@ class JobTable:
         self.live_jobs.discard(job_id)
         for sequence in self.jobs.pop(job_id, []):
             self._end(sequence)
-            if segment := self.in_step.get(sequence):
-                segment.cancelled = True
+            if chunk := self.in_step.get(sequence):
+                chunk.cancelled = True
         self._release([])
 
     @contextmanager
-    def running(self, step: Step) -> Iterator[dict[Segment, Run]]:
+    def running(self, step: Step) -> Iterator[None]:
         """If the step is broken off, states that it has half written are dropped, and their work waits."""
-        runs = {_segment(run): run for run in step.runs}
-        own = {run.sequence: segment for segment, run in runs.items()}
+        own = {chunk.sequence: chunk for chunk in step.chunks}
         paused = self.in_step  # the sweep, if this is a nested step
         self.in_step = self._admission.in_step = paused | own
         torn = [] if self._admission.pool.rewinds else list(own)
         try:
-            yield runs
+            yield
             torn = []
-            for sequence, segment in own.items():
-                if segment.error and not sequence.ended:
-                    self._finish(sequence.job, segment.error)
+            for sequence, chunk in own.items():
+                if chunk.error and not sequence.ended:
+                    self._finish(sequence.job, chunk.error)
         finally:
             self.in_step = self._admission.in_step = paused
             self._release(torn)
@@ -131,23 +131,13 @@ class JobTable:
         self.count_levels()
 
 
-def rows_of(tile: Tile, runs: dict[Segment, Run]) -> list[Row]:
+def rows_of(tile: Tile) -> list[Row]:
     """What each row of a tile's logits is for."""
     rows: list[Row] = []
-    for piece in tile.pieces:
-        sequence, last = runs[piece.segment].sequence, len(piece.segment.tokens) - 1
-        for position in range(piece.start, piece.stop):
+    for part in tile.parts:
+        sequence, last = cast(ScheduledChunk, part.chunk).sequence, len(part.chunk.tokens) - 1
+        for position in range(part.start, part.stop):
             rows.append(
                 None if sequence.ended else sequence if position == last else PromptRow(sequence, position)
             )
     return rows
-
-
-def _segment(run: Run) -> Segment:
-    sequence = run.sequence
-    assert sequence.state
-    first_logit = sequence.first_logit
-    first_needed = min(run.horizon - 1, first_logit)
-    return Segment(
-        sequence.state, sequence.tokens, run.start, run.stop, first_needed, first_logit, sequence.job.images
-    )

@@ -4,29 +4,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from haloq.worker.engine.job_table import JobTable
-from haloq.worker.engine.scheduler import Run, Step
+from haloq.worker.engine.scheduler import ScheduledChunk, Step
 from haloq.worker.memory.counters import Counters
 
 
 class PromptProgress:
     def __init__(self, job_table: JobTable, counters: Counters) -> None:
         self._job_table, self._counters = job_table, counters
-        self._runs: list[Run] = []
+        self._chunks: list[ScheduledChunk] = []
         self._tokens_before = 0
 
     @contextmanager
     def following(self, step: Step) -> Iterator[None]:
-        self._runs, self._tokens_before = step.runs, self._counters.prefill_tokens
+        self._chunks, self._tokens_before = step.chunks, self._counters.prefill_tokens
         try:
             yield
         finally:
-            self._runs = []
+            self._chunks = []
 
     def unread(self) -> dict[str, tuple[int, int]]:
         """The tokens done and in all, by job. A sweep goes by layers, so its prompts advance together."""
-        swept_tokens = sum(run.prompt_tokens for run in self._runs)
+        swept_tokens = sum(chunk.prompt_tokens for chunk in self._chunks)
         share = min((self._counters.prefill_tokens - self._tokens_before) / max(swept_tokens, 1), 1)
-        reached = {run.sequence: run.start + int(share * run.prompt_tokens) for run in self._runs}
+        reached = {chunk.sequence: chunk.start + int(share * chunk.prompt_tokens) for chunk in self._chunks}
         found = {}
         for job_id, (first, *_) in self._job_table.jobs.items():
             if (done := reached.get(first, first.position)) < len(first.job.prompt):

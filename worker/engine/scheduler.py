@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from haloq.worker.engine.admission import Admission
 from haloq.worker.engine.sequence import Sequence
 from haloq.worker.engine.turns import Turns
+from haloq.worker.layers.batch import Chunk
 
 # Answers wait while this many full sweeps gather more of them. Then they get a step for every so many prompt
 # tokens that went first, so that no stream of prompts can starve them.
@@ -17,11 +18,17 @@ _LIVE_SWEEP_SHARE = 0.5
 _MOST_STREAMED_NESTED_STEPS = 4
 
 
-class Run:
-    """A sequence's part of a step: tokens up to `stop`, towards a state that is complete at `horizon`."""
+class ScheduledChunk(Chunk):
+    """A sequence's chunk of a step: tokens up to `stop`, towards a state that is complete at `horizon`."""
 
     def __init__(self, sequence: Sequence, stop: int, horizon: int) -> None:
-        self.sequence, self.start, self.stop, self.horizon = sequence, sequence.position, stop, horizon
+        assert sequence.state
+        first_logit, images = sequence.first_logit, sequence.job.images
+        first_needed = min(horizon - 1, first_logit)
+        super().__init__(
+            sequence.state, sequence.tokens, sequence.position, stop, first_needed, first_logit, images
+        )
+        self.sequence, self.horizon = sequence, horizon
         # A job's prompt counts once, whatever its number of choices.
         self.prompt_tokens = sequence.is_first * max(0, min(stop, len(sequence.job.prompt)) - self.start)
         self.cached_tokens = (
@@ -31,7 +38,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Step:
-    runs: list[Run]
+    chunks: list[ScheduledChunk]
     is_sweep: bool
 
 
@@ -82,8 +89,8 @@ class Scheduler:
             and (with_images or not sequence.job.images or sequence.choice.tokens)
             and (self._is_resident or sequence.tokens_to_compute <= _MOST_STREAMED_NESTED_STEPS * rows)
         ]
-        is_live = sweep.runs[0].sequence.job.live
-        if not live or (is_live and sum(run.stop - run.start for run in sweep.runs) <= rows):
+        is_live = sweep.chunks[0].sequence.job.live
+        if not live or (is_live and sum(chunk.stop - chunk.start for chunk in sweep.chunks) <= rows):
             if not is_live:
                 self.turns.reset()
             return None
@@ -99,24 +106,22 @@ class Scheduler:
         answering, prompts = _by_phase(live)
         # After a sweep that left its prompts unfinished, the answers have a step.
         if prompts and not (answering and self._left_live_prompts):
-            runs = self._fill_sweep(prompts[:sequences], rows)
-            self._left_live_prompts = any(run.stop < run.horizon for run in runs)
-            return Step(runs, is_sweep=True)
+            chunks = self._fill_sweep(prompts[:sequences], rows)
+            self._left_live_prompts = any(chunk.stop < chunk.horizon for chunk in chunks)
+            return Step(chunks, is_sweep=True)
         self._left_live_prompts = False
         answering.sort(key=lambda sequence: len(sequence.choice.tokens))  # so that too many take turns
         return _decode_step([*answering, *riders][:sequences])
 
     def _with_pages(self, step: Step) -> Step:
-        for run in step.runs:
-            assert run.sequence.state
-            self.admission.pool.grow(run.sequence.state, run.stop)
+        for chunk in step.chunks:
+            self.admission.pool.grow(chunk.state, chunk.stop)
         return step
 
-    def advance(self, run: Run) -> None:
-        """Records that the model has computed a run."""
-        sequence = run.sequence
-        assert sequence.state
-        sequence.state.length, sequence.horizon = run.stop, run.horizon
+    def advance(self, chunk: ScheduledChunk) -> None:
+        """Records that the model has computed a chunk."""
+        sequence = chunk.sequence
+        chunk.state.length, sequence.horizon = chunk.stop, chunk.horizon
         if sequence.fork_points:
             self.admission.pass_fork_points(sequence)
 
@@ -133,11 +138,11 @@ class Scheduler:
 
     def _note_sweep(self, step: Step, answering: int) -> None:
         self._steps_wasted = 0
-        self._tokens_ahead_of_answers += sum(run.stop - run.start for run in step.runs)
+        self._tokens_ahead_of_answers += sum(chunk.stop - chunk.start for chunk in step.chunks)
         if answering and self._tokens_ahead_of_answers >= _SWEEPS_BEFORE_DECODE * self.sweep_tokens:
             self._steps_owed = -(-self._tokens_ahead_of_answers // _PROMPT_TOKENS_FOR_A_STEP)
 
-    def _fill_sweep(self, prompts: list[Sequence], rows: int) -> list[Run]:
+    def _fill_sweep(self, prompts: list[Sequence], rows: int) -> list[ScheduledChunk]:
         """In order of arrival, but prompts that can be finished in half a sweep pass a longer one."""
         horizons = {sequence: self._horizon(sequence) for sequence in prompts}
         lengths: dict[Sequence, int] = {}
@@ -150,7 +155,9 @@ class Scheduler:
             if room and sequence not in lengths:
                 lengths[sequence] = min(room, horizons[sequence] - sequence.position)
                 room -= lengths[sequence]
-        return [Run(each, each.position + length, horizons[each]) for each, length in lengths.items()]
+        return [
+            ScheduledChunk(each, each.position + length, horizons[each]) for each, length in lengths.items()
+        ]
 
     def _horizon(self, sequence: Sequence) -> int:
         if self.admission.pool.rewinds:
@@ -165,4 +172,6 @@ def _by_phase(sequences: list[Sequence]) -> tuple[list[Sequence], list[Sequence]
 
 
 def _decode_step(answering: list[Sequence]) -> Step:
-    return Step([Run(each, len(each.tokens), len(each.tokens)) for each in answering], is_sweep=False)
+    return Step(
+        [ScheduledChunk(each, len(each.tokens), len(each.tokens)) for each in answering], is_sweep=False
+    )

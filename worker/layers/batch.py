@@ -1,4 +1,4 @@
-"""The rows of one pass through a model: stretches of many sequences, packed together and cut into tiles."""
+"""The rows of one pass through a model: chunks of many sequences, packed together and cut into tiles."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -37,22 +37,24 @@ class ByPosition(ABC):
 
 
 @dataclass(eq=False)
-class Segment:
+class Chunk:
     """Positions `start` to `stop` of a sequence, whose state holds all before and has pages for these."""
 
     state: State
     tokens: NDArray[np.int32]  # from position 0 on; negative at the positions of images
     start: int
     stop: int
-    first_needed: int  # from this position on, rows must pass every layer. It may lie in a later segment
+    first_needed: int  # from this position on, rows must pass every layer. It may lie in a later chunk
     first_logit: int  # from this position on, logits are wanted
     images: tuple[Image, ...] = ()
     cancelled: bool = False
     error: RequestError | None = None  # why the pass itself cancelled it
 
 
-class Piece(NamedTuple):
-    segment: Segment
+class ChunkPart(NamedTuple):
+    """The rows of a chunk that are in one tile, or that pruning has left."""
+
+    chunk: Chunk
     start: int
     stop: int
     row: int  # where position `start` is in the tensors that span the pass
@@ -61,19 +63,19 @@ class Piece(NamedTuple):
     def rows(self) -> int:
         return self.stop - self.start
 
-    def part(self, start: int, stop: int) -> "Piece":
-        return Piece(self.segment, start, stop, self.row + start - self.start)
+    def narrow(self, start: int, stop: int) -> "ChunkPart":
+        return ChunkPart(self.chunk, start, stop, self.row + start - self.start)
 
 
 class Tile:
-    """Rows that go through a layer's operations together. It has at most one piece of each sequence."""
+    """Rows that go through a layer's operations together. It has at most one part of each sequence."""
 
-    def __init__(self, pieces: list[Piece]) -> None:
-        self.pieces = pieces
-        self.lengths = np.array([piece.rows for piece in pieces], np.int32)
+    def __init__(self, parts: list[ChunkPart]) -> None:
+        self.parts = parts
+        self.lengths = np.array([part.rows for part in parts], np.int32)
         self.rows = int(self.lengths.sum())
         self.inputs: dict[Input, NDArray[Any]] = {}
-        self.one_row_each = self.rows == len(pieces)
+        self.one_row_each = self.rows == len(parts)
 
     @cached_property
     def starts(self) -> NDArray[np.int32]:
@@ -81,19 +83,19 @@ class Tile:
 
     @cached_property
     def owners(self) -> NDArray[np.int32]:
-        return np.repeat(np.arange(len(self.pieces), dtype=np.int32), self.lengths)
+        return np.repeat(np.arange(len(self.parts), dtype=np.int32), self.lengths)
 
     @cached_property
     def positions(self) -> NDArray[np.int32]:
         if self.one_row_each:
-            return np.array([piece.start for piece in self.pieces], np.int32)
-        return np.concatenate([np.arange(piece.start, piece.stop, dtype=np.int32) for piece in self.pieces])
+            return np.array([part.start for part in self.parts], np.int32)
+        return np.concatenate([np.arange(part.start, part.stop, dtype=np.int32) for part in self.parts])
 
     @cached_property
     def tokens(self) -> NDArray[np.int32]:
         if self.one_row_each:
-            return np.array([piece.segment.tokens.item(piece.start) for piece in self.pieces], np.int32)
-        return np.concatenate([piece.segment.tokens[piece.start : piece.stop] for piece in self.pieces])
+            return np.array([part.chunk.tokens.item(part.start) for part in self.parts], np.int32)
+        return np.concatenate([part.chunk.tokens[part.start : part.stop] for part in self.parts])
 
     @cached_property
     def has_image(self) -> bool:
@@ -101,7 +103,7 @@ class Tile:
 
     def of(self, tensor: Tensor) -> Tensor:
         """Its rows of a tensor that spans the pass, if it is a tile of a packed batch."""
-        return tensor.slice(self.pieces[0].row, self.pieces[0].row + self.rows)
+        return tensor.slice(self.parts[0].row, self.parts[0].row + self.rows)
 
 
 class NotYetKnownError(Exception):
@@ -121,56 +123,56 @@ class ForeseenTile(Tile):
 
 
 class Batch:
-    def __init__(self, pieces: list[Piece], tile_rows: int = TILE_ROWS) -> None:
-        self.pieces, self._tile_rows = pieces, tile_rows
-        self.rows = sum(piece.rows for piece in pieces)
+    def __init__(self, parts: list[ChunkPart], tile_rows: int = TILE_ROWS) -> None:
+        self.parts, self._tile_rows = parts, tile_rows
+        self.rows = sum(part.rows for part in parts)
 
     @classmethod
-    def of(cls, segments: Iterable[Segment], tile_rows: int = TILE_ROWS) -> "Batch":
-        return cls(_packed((segment, segment.start, segment.stop) for segment in segments), tile_rows)
+    def of(cls, chunks: Iterable[Chunk], tile_rows: int = TILE_ROWS) -> "Batch":
+        return cls(_packed((chunk, chunk.start, chunk.stop) for chunk in chunks), tile_rows)
 
     @cached_property
     def tiles(self) -> list[Tile]:
-        return [Tile(self.pieces)] if 0 < self.rows <= self._tile_rows else self.cut(self._tile_rows)
+        return [Tile(self.parts)] if 0 < self.rows <= self._tile_rows else self.cut(self._tile_rows)
 
     def cut(self, tile_rows: int) -> list[Tile]:
-        tiles: list[list[Piece]] = []
+        tiles: list[list[ChunkPart]] = []
         room = 0
-        for piece in self.pieces:
-            start = piece.start
-            while start < piece.stop:
+        for part in self.parts:
+            start = part.start
+            while start < part.stop:
                 if not room:
                     tiles.append([])
                     room = tile_rows
-                stop = min(piece.stop, start + room)
-                tiles[-1].append(piece.part(start, stop))
+                stop = min(part.stop, start + room)
+                tiles[-1].append(part.narrow(start, stop))
                 room, start = room - (stop - start), stop
-        return [Tile(pieces) for pieces in tiles]
+        return [Tile(parts) for parts in tiles]
 
-    def split(self, position_of: Callable[[Segment], int]) -> tuple["Batch", "Batch"]:
+    def split(self, position_of: Callable[[Chunk], int]) -> tuple["Batch", "Batch"]:
         """The rows before a position of each sequence, and those from it on. Cancelled rows are left out."""
         before, after = [], []
-        for piece in self.pieces:
-            if not piece.segment.cancelled:
-                cut = min(max(position_of(piece.segment), piece.start), piece.stop)
-                before += [piece.part(piece.start, cut)] if cut > piece.start else []
-                after += [piece.part(cut, piece.stop)] if cut < piece.stop else []
+        for part in self.parts:
+            if not part.chunk.cancelled:
+                cut = min(max(position_of(part.chunk), part.start), part.stop)
+                before += [part.narrow(part.start, cut)] if cut > part.start else []
+                after += [part.narrow(cut, part.stop)] if cut < part.stop else []
         return Batch(before, self._tile_rows), Batch(after, self._tile_rows)
 
     def with_logits(self) -> "Batch":
-        return self.split(lambda segment: segment.first_logit)[1]
+        return self.split(lambda chunk: chunk.first_logit)[1]
 
     def packed(self) -> "Batch":
         """The same rows, numbered without gaps."""
-        return Batch(_packed(piece[:3] for piece in self.pieces), self._tile_rows)
+        return Batch(_packed(part[:3] for part in self.parts), self._tile_rows)
 
 
-def _packed(stretches: Iterable[tuple[Segment, int, int]]) -> list[Piece]:
-    pieces, row = [], 0
-    for segment, start, stop in stretches:
-        pieces.append(Piece(segment, start, stop, row))
+def _packed(ranges: Iterable[tuple[Chunk, int, int]]) -> list[ChunkPart]:
+    parts, row = [], 0
+    for chunk, start, stop in ranges:
+        parts.append(ChunkPart(chunk, start, stop, row))
         row += stop - start
-    return pieces
+    return parts
 
 
 def starts_of(tile: Tile) -> NDArray[np.int32]:

@@ -1,7 +1,7 @@
 """What every model family has in common: a pass over a batch, layer by layer, and the tools for it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from haloq.native import Backend, Tensor, Type
 from haloq.worker.files.layouts import Layout
-from haloq.worker.layers.batch import TILE_ROWS, Batch, Input, Segment, Tile, owners_of, starts_of
+from haloq.worker.layers.batch import TILE_ROWS, Batch, Chunk, Input, Tile, owners_of, starts_of
 from haloq.worker.layers.expert_table import ExpertTable, expert_table_bytes
 from haloq.worker.layers.page_tables import PageTables
 from haloq.worker.layers.passes import AllCancelledError, Pass
@@ -104,14 +104,14 @@ class Model(ABC, Generic[L]):
         """May overwrite its inputs."""
 
     def forward(
-        self, segments: list[Segment], is_sweep: bool, on_progress: Callable[[float], None]
+        self, chunks: Iterable[Chunk], is_sweep: bool, on_progress: Callable[[float], None]
     ) -> Logits:
-        """Brings each segment into its state, then yields the logits that are wanted, in order.
+        """Brings each chunk into its state, then yields the logits that are wanted, in order.
 
         They lie in scratch, and last until the next are asked for. Between tiles, `on_progress` hears the share
-        that is done. It may cancel segments, whose states are then of no use.
+        that is done. It may cancel chunks, whose states are then of no use.
         """
-        batch = Batch.of(segments, self.tile_rows)
+        batch = Batch.of(chunks, self.tile_rows)
         with self.scratch.scope(), suppress(AllCancelledError):
             if not is_sweep and self._replays(batch):
                 yield batch.tiles[0], self._replay(batch, on_progress)
@@ -132,7 +132,7 @@ class Model(ABC, Generic[L]):
         if not self.replayable or self.overseer or len(batch.tiles) != 1:
             return False
         tile = batch.tiles[0]
-        wanted = all(max(p.segment.first_logit, p.segment.first_needed) <= p.start for p in tile.pieces)
+        wanted = all(max(p.chunk.first_logit, p.chunk.first_needed) <= p.start for p in tile.parts)
         return wanted and tile.one_row_each and not tile.has_image
 
     def _replay(self, batch: Batch, on_progress: Callable[[float], None]) -> Tensor:

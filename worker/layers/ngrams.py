@@ -20,13 +20,13 @@ from haloq.worker.memory.rows import RowFetch, RowReader
 
 def recent_tokens(tile: Tile, count: int, before_start: int) -> NDArray[np.int64]:
     """For each row, its token and those before it, newest first."""
-    history, parts = count - 1, []
-    for piece in tile.pieces:
-        if piece.start < history:
-            parts.append(np.full(history - piece.start, before_start, np.int32))
-        parts.append(piece.segment.tokens[max(piece.start - history, 0) : piece.stop])
+    history, tokens = count - 1, []
+    for part in tile.parts:
+        if part.start < history:
+            tokens.append(np.full(history - part.start, before_start, np.int32))
+        tokens.append(part.chunk.tokens[max(part.start - history, 0) : part.stop])
     places = np.arange(tile.rows) + (tile.owners + 1) * history
-    return np.concatenate(parts, dtype=np.int64)[places[:, None] - np.arange(count)]
+    return np.concatenate(tokens, dtype=np.int64)[places[:, None] - np.arange(count)]
 
 
 def hashed_rows(

@@ -30,7 +30,7 @@ class PageTables:
         return 1 << (pages - 1).bit_length() if tile.one_row_each else pages
 
     def growing(self, tile: Tile) -> NDArray[np.int64]:
-        states, width = [piece.segment.state for piece in tile.pieces], self.width(tile)
+        states, width = [part.chunk.state for part in tile.parts], self.width(tile)
         made_from = states, [len(state.pages) for state in states], width
         if not self._growing or self._growing.made_from != made_from:
             self._rows = {state: self._row_of(state) for state in states}
@@ -40,7 +40,7 @@ class PageTables:
         return self._growing.addresses
 
     def fixed(self, tile: Tile) -> NDArray[np.int64]:
-        states = [piece.segment.state for piece in tile.pieces]
+        states = [part.chunk.state for part in tile.parts]
         if not self._fixed or self._fixed.made_from != states:
             addresses = [self._pages.addresses(state.fixed) for state in states]
             self._fixed = _Table(states, np.array(addresses, np.int64))

@@ -23,12 +23,12 @@ class Pass:
     _carried: list[Tensor] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._segments = [piece.segment for piece in self.batch.pieces]
+        self._chunks = [part.chunk for part in self.batch.parts]
 
     def report_progress(self) -> None:
-        """A sign of progress, and the moment at which segments may be cancelled."""
+        """A sign of progress, and the moment at which chunks may be cancelled."""
         self.on_progress(self._share_done)
-        if all(segment.cancelled for segment in self._segments):
+        if all(chunk.cancelled for chunk in self._chunks):
             raise AllCancelledError
 
     def layers(self, count: int) -> Iterator[int]:
@@ -56,8 +56,8 @@ class Pass:
         out = self.scratch.take(tile.rows, tensor.width, tensor.type)
         self.backend.copy(
             [
-                (out.slice(start, start + piece.rows), tensor.slice(piece.row, piece.row + piece.rows))
-                for piece, start in zip(tile.pieces, tile.starts.tolist(), strict=False)
+                (out.slice(start, start + part.rows), tensor.slice(part.row, part.row + part.rows))
+                for part, start in zip(tile.parts, tile.starts.tolist(), strict=False)
             ]
         )
         return out
@@ -66,6 +66,6 @@ class Pass:
         """Goes on with these rows, and closes the gaps that the others leave."""
         self.batch = kept.packed()
         for old, new in zip(kept.tiles, self.batch.tiles, strict=True):
-            for tensor in self._carried if old.pieces != new.pieces else []:
+            for tensor in self._carried if old.parts != new.parts else []:
                 with self.scratch.scope():
                     self.backend.copy([(new.of(tensor), self.gather(old, tensor))])

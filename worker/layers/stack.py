@@ -198,7 +198,7 @@ class Stack(Model[L]):
     def _split(self, run: Pass, layer: int) -> tuple[Batch, Batch]:
         """The rows that leave before a block, and those that go through it."""
         if self.pruning and run.is_sweep and layer == self.layout.layers - 1:
-            return run.batch.split(lambda segment: segment.first_logit)
+            return run.batch.split(lambda chunk: chunk.first_logit)
         return Batch([]), run.batch
 
 

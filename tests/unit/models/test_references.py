@@ -8,7 +8,7 @@ import pytest
 from haloq.worker.files.gguf import open_gguf, read_tensor_bytes
 from haloq.worker.files.layouts import LlamaLayout
 from haloq.worker.files.random_blocks import random_engram_rows
-from haloq.worker.layers.batch import Segment
+from haloq.worker.layers.batch import Chunk
 from haloq.worker.memory.pages import State
 from haloq.worker.models.families import needs_of, read_layout
 from haloq.worker.tools.synthetic.model import write_synthetic
@@ -97,7 +97,7 @@ def test_the_last_positions_of_a_256k_context(architecture):
             kind, layer, positions - start, chosen
         )
         blocks = engine.model.forward(
-            [Segment(state, tokens, start, context, start, start)], True, lambda _: None
+            [Chunk(state, tokens, start, context, start, start)], True, lambda _: None
         )
         logits = np.concatenate([engine.model.backend.download(block) for _, block in blocks])
     assert np.abs(logits - expected).max() <= LARGEST_ERROR

@@ -2,7 +2,7 @@
 
 import pytest
 
-from haloq.worker.layers.batch import Segment
+from haloq.worker.layers.batch import Chunk
 from haloq.worker.memory.pages import State
 from support.engines import engine_for, random_tokens
 from support.variants import VARIANTS, WIRED_VARIANTS, variant
@@ -44,23 +44,23 @@ _LOPSIDED = [
 
 
 def run_pass(engine, lengths, every_logit, cancel_at=None):
-    """Each segment ends the context. All share one page of zeros, so their results mean nothing."""
+    """Each chunk ends the context. All share one page of zeros, so their results mean nothing."""
     model, context = engine.model, engine.info.context
     shape, tokens, reports = model.state_shape, random_tokens(0, context, model.layout.vocabulary), []
     for page in range(shape.fixed_pages + 1):
         model.backend.zero(model.pages.tensor(page))
-    segments = []
+    chunks = []
     for length in lengths:
         state = State(list(range(1, shape.fixed_pages + 1)), [0] * -(-context // shape.page_tokens))
         first = context - (length if every_logit else 1)
-        segments.append(Segment(state, tokens, context - length, context, first, first))
+        chunks.append(Chunk(state, tokens, context - length, context, first, first))
 
     def on_progress(_):
         reports.append(None)
-        segments[0].cancelled |= len(reports) == cancel_at
+        chunks[0].cancelled |= len(reports) == cancel_at
 
-    rows = sum(block.rows for _, block in model.forward(segments, max(lengths) > 1, on_progress))
-    assert rows == sum(each.stop - each.first_logit for each in segments if not each.cancelled)
+    rows = sum(block.rows for _, block in model.forward(chunks, max(lengths) > 1, on_progress))
+    assert rows == sum(each.stop - each.first_logit for each in chunks if not each.cancelled)
 
 
 @pytest.mark.parametrize("packed_state", [True, False], ids=["packed", "unpacked"])

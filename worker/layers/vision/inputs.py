@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from haloq.api.wire.errors import RequestError
 from haloq.native import Tensor
 from haloq.worker.files.layouts.vision import VisionLayout
-from haloq.worker.layers.batch import Batch, Piece
+from haloq.worker.layers.batch import Batch, ChunkPart
 from haloq.worker.layers.image import Image
 from haloq.worker.layers.vision.decoder import Decoder, decoder_bytes
 from haloq.worker.layers.vision.encoder import Encoder, Frame, encoder_bytes
@@ -27,7 +27,7 @@ class _Wanted:
     image: Image
     index: int
     # Rows of the pass, and which of the frame's positions is their first.
-    uses: list[tuple[Piece, int]] = field(default_factory=list)
+    uses: list[tuple[ChunkPart, int]] = field(default_factory=list)
 
     @property
     def key(self) -> tuple[bytes, int]:
@@ -48,7 +48,7 @@ class ImageInputs:
         self._decoder.expect(self._expected)
 
     def fill(self, out: Tensor, batch: Batch, on_progress: Callable[[], None]) -> None:
-        """Writes the images' rows. A segment whose image is broken is cancelled, and gets the error."""
+        """Writes the images' rows. A chunk whose image is broken is cancelled, and gets the error."""
         to_encode = []
         for wanted in _wanted_frames(batch):
             if wanted.key in self._kept:
@@ -70,14 +70,14 @@ class ImageInputs:
         group: list[_Wanted] = []
         frames: list[Frame] = []
         for place, wanted in enumerate(queue):
-            if all(piece.segment.cancelled for piece, _ in wanted.uses):
+            if all(part.chunk.cancelled for part, _ in wanted.uses):
                 continue
             self._decoder.expect(chain((each.image for each in queue[place:]), later))
             try:
                 frame = self._decoder.frames(wanted.image)[wanted.index].copy()
             except RequestError as error:
-                for piece, _ in wanted.uses:
-                    piece.segment.cancelled, piece.segment.error = True, error
+                for part, _ in wanted.uses:
+                    part.chunk.cancelled, part.chunk.error = True, error
                 continue
             if not self.encoder.fits([*frames, frame]):
                 self._encode(out, group, frames, on_progress)
@@ -94,15 +94,15 @@ class ImageInputs:
             for wanted, span in zip(group, spans, strict=True):
                 self._write(out, wanted, span)
                 self._counters.images += wanted.index == len(wanted.image.starts) - 1
-                if any(first + piece.rows < span.rows for piece, first in wanted.uses):
+                if any(first + part.rows < span.rows for part, first in wanted.uses):
                     self._kept[wanted.key] = self.encoder.backend.download(span)
                     self._kept = dict(list(self._kept.items())[-_KEPT_FRAMES:])
 
     def _write(self, out: Tensor, wanted: _Wanted, span: Tensor) -> None:
-        for piece, first in wanted.uses:
-            ids = np.arange(first, first + piece.rows, dtype=np.int32).repeat(out.width // span.width)
+        for part, first in wanted.uses:
+            ids = np.arange(first, first + part.rows, dtype=np.int32).repeat(out.width // span.width)
             with self.encoder.scratch.scope():
-                rows = out.slice(piece.row, piece.row + piece.rows).reshape(span.width)
+                rows = out.slice(part.row, part.row + part.rows).reshape(span.width)
                 self.encoder.backend.gather(rows, span, self.encoder.scratch.put(ids))
 
 
@@ -113,11 +113,11 @@ def vision_bytes(layout: VisionLayout, exact: bool) -> int:
 
 def _wanted_frames(batch: Batch) -> Iterable[_Wanted]:
     frames: dict[tuple[bytes, int], _Wanted] = {}
-    for piece in batch.pieces:
-        for image in piece.segment.images:
+    for part in batch.parts:
+        for image in part.chunk.images:
             for index, start in enumerate(image.starts):
-                first, stop = max(start, piece.start), min(start + image.frame_tokens, piece.stop)
+                first, stop = max(start, part.start), min(start + image.frame_tokens, part.stop)
                 if first < stop:
                     wanted = frames.setdefault((image.digest, index), _Wanted(image, index))
-                    wanted.uses.append((piece.part(first, stop), first - start))
+                    wanted.uses.append((part.narrow(first, stop), first - start))
     return frames.values()

@@ -92,7 +92,7 @@ class Memory:
     def _extend(self, region: Region, tile: Tile, new: Tensor) -> Tensor:
         """Each sequence's recent rows and then its new ones. The last of them are kept for next time."""
         model = self._model
-        joined = self._scratch.take(tile.rows + region.rows * len(tile.pieces), region.width, region.type)
+        joined = self._scratch.take(tile.rows + region.rows * len(tile.parts), region.width, region.type)
         table = model.fixed_table(tile).columns(region.page, region.page + 1)
         recent = region.pages(table, model.input(tile, starts_of), model.input(tile, owners_of))
         self._backend.extend_recent(joined, new, model.input(tile, positions_of), recent)

@@ -71,7 +71,7 @@ class DeepseekV41(Model[DeepseekLayout]):
 
     def start(self, run: Pass) -> Tokens:
         """Every stream starts as the token's embedding, and the first step reads only the first."""
-        layout, length = self.layout, max(piece.stop for piece in run.batch.pieces)
+        layout, length = self.layout, max(part.stop for part in run.batch.parts)
         candidates = run.carry(layout.candidate_blocks, Type.I32) if self._has_candidates(length) else None
         streams, step_weights = run.carry(STREAMS * layout.width), run.carry(needs.STEP_WEIGHTS)
         self.embed(streams, run)
@@ -269,4 +269,4 @@ class DeepseekV41(Model[DeepseekLayout]):
         """The rows that leave before a layer, and those that go through it. Cancelled ones are in neither."""
         reach = (self.layout.layers - 1 - layer) * (self.layout.window - 1)
         prunes = self.pruning and layer >= self._first_pruned
-        return batch.split(lambda segment: segment.first_needed - reach if prunes else 0)
+        return batch.split(lambda chunk: chunk.first_needed - reach if prunes else 0)
