@@ -18,13 +18,13 @@ from haloq.api.wire.errors import StoreError
 from haloq.api.wire.results import Result
 from haloq.monitoring.work import WorkMetrics
 from haloq.worker.service import messages
+from haloq.worker.service.batch_task import BatchTask, Claimed, Turn
+from haloq.worker.service.batch_tasks import BatchTasks, start_in_thread
 from haloq.worker.service.engine_process import Exited
-from haloq.worker.service.holdings import Holdings
+from haloq.worker.service.in_flight import InFlight
 from haloq.worker.service.presence import Presence
 from haloq.worker.service.residency import Residency
 from haloq.worker.service.result_log import log_result
-from haloq.worker.service.shift import Claimed, Shift, Turn
-from haloq.worker.service.shifts import Shifts, start_in_thread
 from haloq.worker.service.supervisor import Supervisor
 
 HEARTBEAT_SECONDS = 0.5
@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """Other threads may call `open_shift`, `wake` and `request_stop`."""
+    """Other threads may call `open_batch_task`, `wake` and `request_stop`."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self.host = socket.gethostname()
@@ -50,10 +50,12 @@ class Dispatcher:
         }
         self._own_leases, *self._other_leases = self._leases.values()
         self._supervisor, self._events = supervisor, supervisor.events
-        self._holdings = Holdings()
-        self.shifts = Shifts(lambda batch_id: start_in_thread(self.open_shift(batch_id)))
+        self._in_flight = InFlight()
+        self.batch_tasks = BatchTasks(lambda batch_id: start_in_thread(self.open_batch_task(batch_id)))
         self.residency = Residency(supervisor, connection, self._leases)
-        self._presence = Presence(self.id, self.host, supervisor, self.residency, self._holdings, self.shifts)
+        self._presence = Presence(
+            self.id, self.host, supervisor, self.residency, self._in_flight, self.batch_tasks
+        )
         self._stop_at: float | None = None
         self._paused_until: float | None = None
         self._outage: str | None = None
@@ -68,28 +70,28 @@ class Dispatcher:
     def run(self, start_task: Callable[[str], None] | None = None) -> None:
         """Until `request_stop`. Raises `HaloqError` if the model cannot be loaded.
 
-        `start_task` has a shift run for a batch. By default that is done in a plain thread.
+        `start_task` has a task run for a batch. By default that is done in a plain thread.
         """
-        self.shifts.start_task = start_task or self.shifts.start_task
+        self.batch_tasks.start_task = start_task or self.batch_tasks.start_task
         listen_for_wakeups(self.settings.redis_url, self.wake)
         try:
             while not self.is_stopping:
                 self._feed_engine()
-                self.shifts.collect(self._holdings)
+                self.batch_tasks.collect(self._in_flight)
                 self._visit_redis()
                 self.residency.tend(self._paused_until, self._priority_in_hand())
                 self._supervisor.tend()
-                self.shifts.end_idle(self._holdings.batch_ids)
+                self.batch_tasks.end_idle(self._in_flight.batch_ids)
                 self.metrics.vitals = self._presence.vitals()
                 self._take_events(HEARTBEAT_SECONDS)
         finally:
             self._shut_down()
 
-    def open_shift(self, batch_id: str, stays: bool = False) -> Shift:
+    def open_batch_task(self, batch_id: str, stays: bool = False) -> BatchTask:
         """The caller must run it."""
-        shift = Shift(batch_id, stays, self._own_leases, self._events.put, self._count)
-        self._events.put(shift)
-        return shift
+        task = BatchTask(batch_id, stays, self._own_leases, self._events.put, self._count)
+        self._events.put(task)
+        return task
 
     def wake(self, only_new_work: bool = False) -> None:
         self._claim_at = 0.0
@@ -104,8 +106,8 @@ class Dispatcher:
     def _take_events(self, wait_seconds: float) -> None:
         for event in self._supervisor.next_events(wait_seconds):
             match event:
-                case Shift():
-                    self.shifts.add(event)
+                case BatchTask():
+                    self.batch_tasks.add(event)
                 case Claimed():
                     self._receive(event)
                 case messages.Ready() | messages.Failed() | messages.Report() | Exited():
@@ -114,12 +116,12 @@ class Dispatcher:
                     raise event
 
     def _receive(self, claim: Claimed) -> None:
-        self.shifts.end_turn(claim.batch_id)
+        self.batch_tasks.end_turn(claim.batch_id)
         self._claim_at = 0.0
         if self._supervisor.ready and claim.turn.leases is self._leases[self._supervisor.model]:
-            self._holdings.add(claim.requests)
+            self._in_flight.add(claim.requests)
         else:
-            self._holdings.returned += [(request, None) for request in claim.requests]
+            self._in_flight.returned += [(request, None) for request in claim.requests]
 
     def _hear(self, event: messages.FromEngine | Exited) -> None:
         crash = self._supervisor.observe(event)
@@ -131,21 +133,21 @@ class Dispatcher:
                 if event.deltas and not self._outage:
                     with suppress(StoreError):  # the result has the whole text
                         publish_deltas(self._connection, event.deltas)
-                self._holdings.note_begun(received - waiting)
+                self._in_flight.note_begun(received - waiting)
                 for part_answer in event.part_answers:
-                    self._holdings.answer_part(*part_answer)
+                    self._in_flight.answer_part(*part_answer)
                 for answer in answers:
                     self._claim_at = 0.0
                     if answer.needed_context and not self.settings.alone:
-                        self._holdings.leave_for_larger_worker(answer.ticket, answer.needed_context)
+                        self._in_flight.leave_for_larger_worker(answer.ticket, answer.needed_context)
                     else:
-                        self._holdings.answer(answer.ticket, answer.result)
+                        self._in_flight.answer(answer.ticket, answer.result)
             case Exited():
-                self._holdings.hand_back(crash)
+                self._in_flight.hand_back(crash)
                 self._renew_at = 0.0
 
     def _feed_engine(self) -> None:
-        if self._supervisor.ready and (taken := self._holdings.take_for_engine()):
+        if self._supervisor.ready and (taken := self._in_flight.take_for_engine()):
             assignments = [
                 messages.Assignment(each.ticket, each.packed, each.submitted_at, each.part_answers)
                 for each in taken
@@ -158,7 +160,7 @@ class Dispatcher:
         try:
             if time.monotonic() >= self._renew_at or self._presence.has_changed:
                 self._beat()
-            trouble = next((shift.trouble for shift in self.shifts if shift.trouble), None)
+            trouble = next((task.trouble for task in self.batch_tasks if task.trouble), None)
             if not trouble:
                 self._look_for_work()
         except StoreError as error:
@@ -175,13 +177,13 @@ class Dispatcher:
         self.residency.tend(self._paused_until, self._priority_in_hand())
         self.residency.look(self._priority_in_hand())
         lost = self._own_leases.renew(
-            self._holdings.leases.union(*(shift.leases for shift in self.shifts)),
+            self._in_flight.leases.union(*(task.leases for task in self.batch_tasks)),
             self._presence.announce(),
             prefills=self._presence.prefills(),
-            claiming=self.shifts.slow_claims,
+            claiming=self.batch_tasks.slow_claims,
             other_models=self._other_leases,
         )
-        if tickets := self._holdings.forget(lost):
+        if tickets := self._in_flight.forget(lost):
             _log.info(
                 "dropping %d requests: their batch has ended, or their lease ran out",
                 len(tickets),
@@ -194,9 +196,9 @@ class Dispatcher:
         now, info = time.monotonic(), self._supervisor.info
         if not (info and self._supervisor.ready) or self.is_stopping:
             return
-        room = None if self.residency.next_model else self._holdings.room(info, self.settings.held_bytes)
-        live_room = (self._holdings.live_room() or room) if self.shifts.may_offer(live=True) else None
-        room = room if self.shifts.may_offer(live=False) else None
+        room = None if self.residency.next_model else self._in_flight.room(info, self.settings.held_bytes)
+        live_room = (self._in_flight.live_room() or room) if self.batch_tasks.may_offer(live=True) else None
+        room = room if self.batch_tasks.may_offer(live=False) else None
         is_due, self._had_room = now >= self._claim_at or (room and not self._had_room), room is not None
         if not (is_due and (room or (live_room and not self.settings.alone))):
             return
@@ -204,11 +206,11 @@ class Dispatcher:
         leases = self._leases[self._supervisor.model]
         batch = leases.next_batch(info.context)
         if batch and (allowed := live_room if is_live(batch.id) else room):
-            self.shifts.offer(batch.id, Turn(leases, info.context, allowed, batch.priority))
+            self.batch_tasks.offer(batch.id, Turn(leases, info.context, allowed, batch.priority))
 
     def _priority_in_hand(self) -> int | None:
-        in_hand = self._holdings.batch_ids
-        return max((shift.priority for shift in self.shifts if shift.batch_id in in_hand), default=None)
+        in_hand = self._in_flight.batch_ids
+        return max((task.priority for task in self.batch_tasks if task.batch_id in in_hand), default=None)
 
     def _count(self, request: LeasedRequest, result: Result) -> None:
         seconds = time.monotonic() - request.leased_at
@@ -217,7 +219,7 @@ class Dispatcher:
 
     def _shut_down(self) -> None:
         deadline = self._stop_at = self._stop_at or time.monotonic()
-        if self._supervisor.process and not self._holdings:
+        if self._supervisor.process and not self._in_flight:
             self._supervisor.process.kill()  # it has nothing to save
         self._supervisor.unload()
         while self._supervisor.process and (left_seconds := deadline - time.monotonic()) > 0:
@@ -232,10 +234,10 @@ class Dispatcher:
 
     def _hand_everything_back(self, deadline: float) -> None:
         while True:
-            self._holdings.hand_back()
-            self.shifts.collect(self._holdings)
-            self.shifts.end_idle((), even_those_that_stay=True)
-            if not (left := list(self.shifts)):
+            self._in_flight.hand_back()
+            self.batch_tasks.collect(self._in_flight)
+            self.batch_tasks.end_idle((), even_those_that_stay=True)
+            if not (left := list(self.batch_tasks)):
                 return
             if (left_seconds := deadline - time.monotonic()) <= 0:
                 raise StoreError(left[0].trouble or f"Redis at {self._connection.address} is too slow")

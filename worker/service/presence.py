@@ -5,9 +5,9 @@ import time
 from haloq.api.wire.status import Prefill, Worker, WorkerState
 from haloq.monitoring.host import Memory, cgroup_memory, host_memory
 from haloq.monitoring.work import Vitals
-from haloq.worker.service.holdings import Holdings
+from haloq.worker.service.batch_tasks import BatchTasks
+from haloq.worker.service.in_flight import InFlight
 from haloq.worker.service.residency import Residency
-from haloq.worker.service.shifts import Shifts
 from haloq.worker.service.speeds import Speeds
 from haloq.worker.service.supervisor import Supervisor
 
@@ -22,12 +22,12 @@ class Presence:
         host: str,
         supervisor: Supervisor,
         residency: Residency,
-        holdings: Holdings,
-        shifts: Shifts,
+        in_flight: InFlight,
+        batch_tasks: BatchTasks,
     ) -> None:
         self._id, self._host, self._started_at = worker_id, host, time.time()
         self._supervisor, self._residency = supervisor, residency
-        self._holdings, self._shifts = holdings, shifts
+        self._in_flight, self._batch_tasks = in_flight, batch_tasks
         self._speeds = Speeds()
         self._memory, self._measure_at = Memory(0, 0), 0.0
         self._announced: WorkerState | None = None
@@ -63,14 +63,14 @@ class Presence:
             models={model.names[0]: list(model.names) for model in models},
             model=supervisor.model.names[0],
             contexts={model.names[0]: each.context for model, each in supervisor.infos.items()},
-            batches=sorted(self._holdings.batch_ids),
+            batches=sorted(self._in_flight.batch_ids),
             state=self._state(),
             started_at=self._started_at,
             context=info.context if info else None,
             vision=supervisor.model.vision,
             fingerprint=info.fingerprint if info else None,
             backend=f"{info.backend} ({info.backend_reason})" if info else None,
-            requests=len(self._holdings),
+            requests=len(self._in_flight),
             problem=supervisor.problem,
             note=self._note(),
             prompt_tokens_per_second=self._speeds.prompt_tokens_per_second,
@@ -82,7 +82,7 @@ class Presence:
 
     def _state(self) -> WorkerState:
         supervisor = self._supervisor
-        if self._holdings or any(not shift.is_settled for shift in self._shifts):
+        if self._in_flight or any(not task.is_settled for task in self._batch_tasks):
             return "working" if supervisor.process or not supervisor.wanted else "loading"
         if self._residency.pause:
             return "idle" if supervisor.process else "paused"  # so that it means that the memory is free
@@ -97,4 +97,4 @@ class Presence:
             return "its engine makes no progress, and is started again if that lasts for --stall-timeout"
         if self._supervisor.waits_for_memory:
             return "waiting for free memory: other programs have taken what its plan counted on"
-        return next((shift.trouble for shift in self._shifts if shift.trouble), self._shifts.trouble)
+        return next((task.trouble for task in self._batch_tasks if task.trouble), self._batch_tasks.trouble)

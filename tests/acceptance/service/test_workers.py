@@ -8,7 +8,7 @@ import pytest
 
 from haloq.api import Client, HaloqError
 from haloq.api.store.broker import WAKE_TASK, celery_app
-from haloq.worker.service.holdings import STRIKES_TO_FAIL
+from haloq.worker.service.in_flight import STRIKES_TO_FAIL
 from support.flaky_link import FlakyLink
 from support.models import tiny_model
 from support.service import RedisServer, chat_line, chat_lines, has_ended, wait_until

@@ -88,7 +88,7 @@ def worker(
     from haloq.worker.service.celery_worker.worker import run_worker
     from haloq.worker.service.dispatcher import Dispatcher
     from haloq.worker.service.exporter import worker_routes
-    from haloq.worker.service.holdings import LIVE_BYTES
+    from haloq.worker.service.in_flight import LIVE_BYTES
     from haloq.worker.service.logs import start_logging
     from haloq.worker.service.settings import PROCESS_BYTES, WorkerSettings
     from haloq.worker.service.supervisor import Supervisor

@@ -21,9 +21,9 @@ from haloq.api.store.wakeups import wake_workers
 from haloq.api.wire.errors import HaloqError, NotFoundError, StoreError
 from haloq.api.wire.results import Result
 from haloq.api.wire.source import BadLine, Request
+from haloq.worker.service.batch_task import BatchTask
 from haloq.worker.service.celery_worker.intake import MOST_TASKS, Intake
 from haloq.worker.service.dispatcher import Dispatcher
-from haloq.worker.service.shift import Shift
 
 _RETRY_SECONDS = 0.5
 _SET_ASIDE_SECONDS = 30.0
@@ -33,12 +33,12 @@ Value = TypeVar("Value")
 
 
 class Completions:
-    """Any worker may answer the line. The task's own does if it can, through the task's shift."""
+    """Any worker may answer the line. The task's own does if it can, through a `BatchTask`."""
 
     def __init__(self, dispatcher: Dispatcher, batches: Batches, intake: Intake) -> None:
         self._dispatcher, self._batches, self._intake = dispatcher, batches, intake
         self._reading = threading.Lock()  # each document that is read takes a process
-        self._waiting: dict[str, tuple[Shift, float | None]] = {}  # by task id, with its time limit's end
+        self._waiting: dict[str, tuple[BatchTask, float | None]] = {}  # by task id, with its time limit's end
 
     def complete(self, task: Task, line: Any, priority: int) -> dict[str, Any]:
         self._intake.note_start(task.request.id)
@@ -61,12 +61,12 @@ class Completions:
     def look_after_the_waiting(self) -> None:
         """Ends the wait of those whose batch has ended elsewhere, or that are revoked or overdue."""
         if waiting := self._waiting.copy():
-            active = self._batches.are_active([shift.batch_id for shift, _ in waiting.values()])
-            for (task_id, (shift, deadline)), is_active in zip(waiting.items(), active, strict=True):
+            active = self._batches.are_active([batch_task.batch_id for batch_task, _ in waiting.values()])
+            for (task_id, (batch_task, deadline)), is_active in zip(waiting.items(), active, strict=True):
                 if not is_active:
-                    shift.leave()
+                    batch_task.leave()
                 elif task_id in worker_state.revoked or (deadline and time.monotonic() > deadline):
-                    shift.cancel_batch()
+                    batch_task.cancel_batch()
 
     def _skip_if_ended(self, task: Task) -> None:
         """Its message came twice, or it was revoked before this worker began."""
@@ -128,12 +128,12 @@ class Completions:
                 raise Ignore
 
     def _work_on(self, task_id: str, batch_id: str, deadline: float | None) -> None:
-        # The shift comes before the start, or the dispatcher would send another task for the batch.
-        shift = self._dispatcher.open_shift(batch_id, stays=True)
-        self._waiting[task_id] = (shift, deadline)
+        # This comes before the start, or the dispatcher would send another task for the batch.
+        batch_task = self._dispatcher.open_batch_task(batch_id, stays=True)
+        self._waiting[task_id] = (batch_task, deadline)
         self._patiently(lambda: self._batches.start(batch_id, seal=True))
         wake_workers(self._batches.connection, batch_id)
-        shift.run()
+        batch_task.run()
         self._waiting.pop(task_id, None)
 
     def _patiently(self, call: Callable[[], Value]) -> Value:

@@ -12,16 +12,16 @@ from celery.worker import state as worker_state
 from haloq.api.store.broker import COMPLETE_TASK, WAKE_TASK, WORK_TASK
 from haloq.api.wire.errors import HaloqError, StoreError
 from haloq.api.wire.status import Counts
+from haloq.worker.service.batch_task import BatchTask
 from haloq.worker.service.celery_worker.completion import Completions
 from haloq.worker.service.celery_worker.intake import Intake
 from haloq.worker.service.dispatcher import Dispatcher
-from haloq.worker.service.shift import Shift
 
 
 class Tasks:
     def __init__(self, app: Celery, dispatcher: Dispatcher, completions: Completions, intake: Intake) -> None:
         self._dispatcher, self._completions, self._intake = dispatcher, completions, intake
-        self._shifts: dict[str, Shift] = {}  # of `haloq.work`, by task id
+        self._batch_tasks: dict[str, BatchTask] = {}  # of `haloq.work`, by task id
 
         def work(task: Task, batch_id: str) -> dict[str, Any]:
             return self._work(task, batch_id)
@@ -50,12 +50,12 @@ class Tasks:
             self._completions.look_after_the_waiting()
 
     def _work(self, task: Task, batch_id: str) -> dict[str, Any]:
-        self._shifts[task.request.id] = shift = self._dispatcher.open_shift(str(batch_id))
-        shift.run()
-        self._shifts.pop(task.request.id, None)
+        self._batch_tasks[task.request.id] = batch_task = self._dispatcher.open_batch_task(str(batch_id))
+        batch_task.run()
+        self._batch_tasks.pop(task.request.id, None)
         if task.request.id in worker_state.revoked:
             raise Ignore
-        return {"batch_id": batch_id, **asdict(Counts.of_tally(shift.tally))}
+        return {"batch_id": batch_id, **asdict(Counts.of_tally(batch_task.tally))}
 
     def _on_received(self, request: Any, **_: Any) -> None:
         self._intake.note_arrival(request.id, deferred=request.eta is not None)
@@ -68,7 +68,7 @@ class Tasks:
 
     def _on_revoked(self, sender: Task, request: Any, **_: Any) -> None:
         worker_state.revoked.add(request.id)  # one that was revoked by its stamp is not there yet
-        if shift := self._shifts.get(request.id):
-            shift.cancel_batch()
+        if batch_task := self._batch_tasks.get(request.id):
+            batch_task.cancel_batch()
         elif sender.name == COMPLETE_TASK:
             threading.Thread(target=self._completions.forget, args=[request.id], daemon=True).start()

@@ -22,7 +22,7 @@ def main() -> None:
     supervisor.tend()
     from haloq.worker.service.dispatcher import Dispatcher
 
-    # Nobody else can reach a run's Redis, so its shifts are plain threads, and Celery is never loaded.
+    # Nobody else can reach a run's Redis, so its tasks are plain threads, and Celery is never loaded.
     dispatcher = Dispatcher(supervisor)
     signal.signal(signal.SIGTERM, lambda *_: dispatcher.request_stop())
     try:

@@ -34,7 +34,7 @@ class Claimed:
     requests: list[LeasedRequest]
 
 
-class Shift:
+class BatchTask:
     """`run` has a thread to itself, so that a slow link to Redis delays no heartbeat and no other batch."""
 
     def __init__(

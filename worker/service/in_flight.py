@@ -16,7 +16,7 @@ STRIKES_TO_FAIL = 5
 _LIVE_REQUESTS, LIVE_BYTES = 16, 16 * 2**20  # beyond the room for batches
 
 
-class Holdings:
+class InFlight:
     def __init__(self) -> None:
         self._unsent: list[LeasedRequest] = []
         self._sent: dict[str, LeasedRequest] = {}  # by ticket, oldest first
