@@ -12,7 +12,7 @@ _UNLIMITED_BYTES = 2**60  # cgroup v1 writes "no limit" as a number near 2^63
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryInfo:
     total_bytes: int
     available_bytes: int  # what can be had without swapping
 
@@ -29,12 +29,12 @@ class Cgroup:
     version: int
 
 
-def host_memory(root: Path = ROOT) -> Memory:
+def host_memory(root: Path = ROOT) -> MemoryInfo:
     fields = _numbers(root / "proc/meminfo")
     total = fields["MemTotal"]
     # Pages that the GPU driver keeps for reuse are given up on demand, but MemAvailable leaves them out.
     pooled = min(fields.get("GPUReclaim", 0), max(total - fields["MemAvailable"] - _in_use(fields), 0))
-    return Memory(total * 1024, (fields["MemAvailable"] + pooled) * 1024)
+    return MemoryInfo(total * 1024, (fields["MemAvailable"] + pooled) * 1024)
 
 
 def _in_use(meminfo: dict[str, int]) -> int:
@@ -44,7 +44,7 @@ def _in_use(meminfo: dict[str, int]) -> int:
     )
 
 
-def cgroup_memory(root: Path = ROOT) -> Memory | None:
+def cgroup_memory(root: Path = ROOT) -> MemoryInfo | None:
     """Of the tightest among this process's cgroup and those above it. None if none has a limit."""
     readings = (_cgroup_reading(group) for group in memory_cgroups(root))
     return min(filter(None, readings), key=lambda memory: memory.available_bytes, default=None)
@@ -99,7 +99,7 @@ def _unescape(path: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 
-def _cgroup_reading(group: Cgroup) -> Memory | None:
+def _cgroup_reading(group: Cgroup) -> MemoryInfo | None:
     if group.version == 1:
         limits, usage = ["memory.limit_in_bytes"], "memory.usage_in_bytes"
         cached, mapped, shared = (
@@ -121,7 +121,7 @@ def _cgroup_reading(group: Cgroup) -> Memory | None:
         "slab_reclaimable", 0
     )
     used = int(file_text(group.folder / usage) or 0) - reclaimable
-    return Memory(limit, min(max(limit - used, 0), limit))
+    return MemoryInfo(limit, min(max(limit - used, 0), limit))
 
 
 def _numbers(path: Path) -> dict[str, int]:

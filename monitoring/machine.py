@@ -22,7 +22,7 @@ class HeadroomMetrics(Sampler):
     def __init__(
         self,
         root: Path,
-        gpu_memory: Callable[[], host.Memory | None],
+        gpu_memory: Callable[[], host.MemoryInfo | None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`gpu_memory` gives None while the engine uses no GPU."""

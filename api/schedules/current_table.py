@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from haloq.api.schedules.files import write_atomically
+from haloq.api.schedules.history import question_digests
 from haloq.api.schedules.kept_answers import KeptAnswers, kept_answers
-from haloq.api.schedules.memory import marks_of
 from haloq.api.schedules.plan import keyed, open_subjects
 from haloq.api.schedules.schedule import Schedule
 from haloq.api.sources.outputs import format_of
@@ -27,12 +27,12 @@ def replace_table(schedule: Schedule, path: Path) -> None:
 
 def _results(source: QuestionSource[Any], kept: KeptAnswers) -> Iterator[Result]:
     """One with neither a body nor a failure stands for a question that waits. An outdated answer is none."""
-    marks = marks_of(source)
+    digests = question_digests(source)
     for key, subject in keyed(source.subjects()):
         content = digest_of(source.content_digest(subject))
         for question in source.questions:
             custom_id, label = source.names(subject, question)
-            result = kept.use(key, marks[question.name], content) or Result(custom_id, None)
+            result = kept.use(key, digests[question.name], content) or Result(custom_id, None)
             earlier = {name: value for name, value in (result.label or {}).items() if name != "unchanged"}
             # A row may have moved, and a question may have a new name.
             yield replace(result, custom_id=custom_id, line=subject.line, label=earlier | label)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from haloq.api.schedules.current_table import replace_table
 from haloq.api.schedules.files import create_folder, write_atomically
+from haloq.api.schedules.history import FAILED, question_digest, remembered
 from haloq.api.schedules.kept_answers import kept_answers
-from haloq.api.schedules.memory import FAILED, mark_of, remembered
 from haloq.api.schedules.plan import Entry, Plan, make_plan, questions_of
 from haloq.api.schedules.schedule import Firing, Outcome
 from haloq.api.schedules.store import Charge, NotInChargeError
@@ -73,9 +73,9 @@ def _answer(charge: Charge, plan: Plan, pause: Callable[[], None]) -> Outcome:
         if plan.schedule.table:
             with kept_answers(Path(plan.schedule.table)) as kept:
                 for entry, results in _by_entry(plan, spool.results()):
-                    for mark, result in results:
+                    for asked, result in results:
                         if result:
-                            kept.keep(entry.key, mark, entry.content, result)
+                            kept.keep(entry.key, asked, entry.content, result)
         succeeded = _mark_done(charge, plan, spool.results())
         spool.remove()
     batches.free_finished(batch.id)  # the next firing reads failed files again
@@ -127,31 +127,33 @@ def _output_path(plan: Plan, firing: Firing) -> Path:
     return Path(schedule.output) / f"{schedule.name}-{due:%Y%m%dT%H%M%SZ}-{firing.number}.{schedule.format}"
 
 
-def _marks(plan: Plan) -> dict[str, str]:
-    return {each.name: mark_of(each, plan.schedule.recipe.asking) for each in questions_of(plan.schedule)}
+def _question_digests(plan: Plan) -> dict[str, str]:
+    return {
+        each.name: question_digest(each, plan.schedule.recipe.asking) for each in questions_of(plan.schedule)
+    }
 
 
 def _by_entry(
     plan: Plan, results: Iterator[Result]
 ) -> Iterator[tuple[Entry, list[tuple[str, Result | None]]]]:
-    """With the mark and the result of each question that it asked."""
-    marks = _marks(plan)
+    """With the digest and the result of each question that it asked."""
+    digests = _question_digests(plan)
     for entry in plan.entries:
         yield (
             entry,
-            [(mark, next(results, None)) for name, mark in marks.items() if name not in entry.unchanged],
+            [(asked, next(results, None)) for name, asked in digests.items() if name not in entry.unchanged],
         )
 
 
 def _mark_done(charge: Charge, plan: Plan, results: Iterator[Result]) -> int:
     """Returns how many files have all their answers."""
     versions: dict[str, str] = {}
-    succeeded, marks = 0, _marks(plan)
+    succeeded, digests = 0, _question_digests(plan)
     for entry, own in _by_entry(plan, results):
-        answered = [mark for mark, result in own if result and result.body]
+        answered = [asked for asked, result in own if result and result.body]
         is_whole = len(answered) == len(own)
         if entry.content:
-            earlier = (marks[name] for name in entry.unchanged)
+            earlier = (digests[name] for name in entry.unchanged)
             versions[entry.key] = remembered(entry.content, [*earlier, *answered], not is_whole)
         else:  # a firing that began in format 1 ends in it
             versions[entry.key] = entry.version if is_whole else FAILED

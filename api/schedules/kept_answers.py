@@ -24,22 +24,22 @@ CREATE TABLE IF NOT EXISTS answers (
 
 
 class KeptAnswers:
-    """By a file's or row's key, the mark of a question, and the digest of the content."""
+    """By a file's or row's key, the digest of a question, and the digest of the content."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database, self._now = database, time.time()
 
-    def keep(self, key: str, mark: str, content: str, result: Result) -> None:
-        values = (json.dumps(key), mark, content, result.body is not None, pack_result(result), self._now)
+    def keep(self, key: str, asked: str, content: str, result: Result) -> None:
+        values = (json.dumps(key), asked, content, result.body is not None, pack_result(result), self._now)
         self._database.execute("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?)", values)
 
     def answered(self, key: str, content: str) -> set[str]:
         query = "SELECT mark FROM answers WHERE subject = ? AND content = ? AND succeeded"
-        return {mark for (mark,) in self._database.execute(query, (json.dumps(key), content))}
+        return {asked for (asked,) in self._database.execute(query, (json.dumps(key), content))}
 
-    def use(self, key: str, mark: str, content: str) -> Result | None:
+    def use(self, key: str, asked: str, content: str) -> Result | None:
         query = "SELECT rowid, result, used_at FROM answers WHERE subject = ? AND mark = ? AND content = ?"
-        if not (row := self._database.execute(query, (json.dumps(key), mark, content)).fetchone()):
+        if not (row := self._database.execute(query, (json.dumps(key), asked, content)).fetchone()):
             return None
         if row[2] < self._now - 86400:
             self._database.execute("UPDATE answers SET used_at = ? WHERE rowid = ?", (self._now, row[0]))

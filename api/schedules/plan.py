@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from haloq.api.schedules.history import History, question_digests
 from haloq.api.schedules.kept_answers import kept_answers
-from haloq.api.schedules.memory import Memory, marks_of
 from haloq.api.schedules.schedule import Schedule
 from haloq.api.schedules.settling import being_written
 from haloq.api.sources.folder import File, FolderSource
@@ -86,19 +86,19 @@ def make_plan(schedule: Schedule, done: Mapping[str, str], pause: Callable[[], N
     entries: list[Entry] = []
     have_failed: list[bool] = []
     skipped: Counter[str] = Counter()
-    memory, marks = Memory(schedule, source), marks_of(source)
+    history, digests = History(schedule, source), question_digests(source)
     table = Path(schedule.table) if schedule.table else None
     with kept_answers(table) if table and table.parent.exists() else nullcontext() as kept:
         for key, subject in keyed(source.subjects()):
             if isinstance(subject, File) and subject.path in busy:
                 skipped["being_written"] += 1
                 continue
-            content = memory.recall(subject, done.get(key, ""))
+            content = history.recall(subject, done.get(key, ""))
             answered = content.answered
             if table:  # which cannot show an answer that it was never given
                 answered &= kept.answered(key, content.digest) if kept else set()
-            unchanged = [question for question, mark in marks.items() if mark in answered]
-            if len(unchanged) == len(marks):
+            unchanged = [question for question, asked in digests.items() if asked in answered]
+            if len(unchanged) == len(digests):
                 skipped["unchanged"] += 1
                 continue
             label = {name: value for name, value in subject.label.items() if name != "columns"}

@@ -26,7 +26,7 @@ class Schedule:
     priority: int = 0
     settle_seconds: float = 5.0
     table: str | None = None  # the file with all current answers
-    format_1_recipe: Recipe | None = None  # the last one in that format, which its memory of files refers to
+    format_1_recipe: Recipe | None = None  # the last one in that format, which its history of files refers to
 
     def stored(self) -> str:
         return json.dumps({"version": FORMAT_VERSION} | asdict(self))

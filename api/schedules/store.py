@@ -34,7 +34,7 @@ class Schedules:
         return float(seconds + microseconds / 1e6)
 
     def save(self, schedule: Schedule) -> bool:
-        """Says whether it is new. One that is replaced keeps its firings and its memory of files."""
+        """Says whether it is new. One that is replaced keeps its firings and its history of files."""
         if not _NAME.fullmatch(schedule.name):
             raise HaloqError(f"the name {schedule.name[:80]!r} must be 1 to 64 letters, digits, _ . or -")
         with suppress(NotFoundError):

@@ -10,7 +10,7 @@ def bytes_at(address, nbytes):
     return ctypes.string_at(int(address), nbytes)
 
 
-class Memory:
+class LazyTensor:
     """A tensor whose host address can be hidden, and whose allocation can be watched."""
 
     def __init__(self, tensor, staged, whole=None):
@@ -24,7 +24,7 @@ class Memory:
         return 0 if self.staged else self.tensor.host_address
 
     def view(self, *arguments):
-        return Memory(self.tensor.view(*arguments), self.staged, self.whole or self)
+        return LazyTensor(self.tensor.view(*arguments), self.staged, self.whole or self)
 
 
 class LazyBackend:
@@ -41,7 +41,7 @@ class LazyBackend:
         return sum(arena.nbytes for arena in self._arenas)
 
     def allocate_arena(self, nbytes):
-        arena = Memory(self._cpu.allocate_arena(nbytes), self._staged)
+        arena = LazyTensor(self._cpu.allocate_arena(nbytes), self._staged)
         self._arenas.add(arena)
         self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)
         return arena

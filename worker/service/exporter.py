@@ -22,12 +22,12 @@ def worker_routes(settings: WorkerSettings, work: WorkMetrics) -> Routes:
     root = Path(os.environ.get("HALOQ_METRICS_ROOT") or host.ROOT)
     gpu = _watched_gpu(settings)
 
-    def gpu_memory() -> host.Memory | None:
+    def gpu_memory() -> host.MemoryInfo | None:
         """As a limit on RAM, which a discrete GPU's own memory is not."""
         in_use = (work.vitals.worker.backend or "").startswith("hip")
         limit_bytes = gpu.memory_limit_bytes if gpu and in_use else None
         return (
-            host.Memory(limit_bytes, max(limit_bytes - gpu.memory_used_bytes, 0))
+            host.MemoryInfo(limit_bytes, max(limit_bytes - gpu.memory_used_bytes, 0))
             if gpu and limit_bytes
             else None
         )

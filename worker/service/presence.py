@@ -3,7 +3,7 @@
 import time
 
 from haloq.api.wire.status import Prefill, Worker, WorkerState
-from haloq.monitoring.host import Memory, cgroup_memory, host_memory
+from haloq.monitoring.host import MemoryInfo, cgroup_memory, host_memory
 from haloq.monitoring.work import Vitals
 from haloq.worker.service.batch_tasks import BatchTasks
 from haloq.worker.service.in_flight import InFlight
@@ -29,7 +29,7 @@ class Presence:
         self._supervisor, self._residency = supervisor, residency
         self._in_flight, self._batch_tasks = in_flight, batch_tasks
         self._speeds = Speeds()
-        self._memory, self._measure_at = Memory(0, 0), 0.0
+        self._memory, self._measure_at = MemoryInfo(0, 0), 0.0
         self._announced: WorkerState | None = None
 
     @property

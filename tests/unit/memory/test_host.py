@@ -20,20 +20,20 @@ def test_the_tightest_cgroup_binds_and_its_page_cache_gives_way(tmp_path, versio
     assert host.cgroup_memory(tmp_path) is None
     machine.limit("outer/own", 4 * GIB, used=GIB)
     machine.limit("outer", 8 * GIB, used=7 * GIB, cached=GIB, mapped=100 * MIB)
-    assert host.cgroup_memory(tmp_path) == host.Memory(8 * GIB, 2 * GIB - 100 * MIB)
+    assert host.cgroup_memory(tmp_path) == host.MemoryInfo(8 * GIB, 2 * GIB - 100 * MIB)
 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_container_sees_its_own_cgroup_at_the_top(tmp_path, version):
     Machine(tmp_path, cgroup_version=version, mounted="/outer/own").limit("", 2 * GIB, used=GIB)
-    assert host.cgroup_memory(tmp_path) == host.Memory(2 * GIB, GIB)
+    assert host.cgroup_memory(tmp_path) == host.MemoryInfo(2 * GIB, GIB)
 
 
 def test_a_soft_limit_of_cgroup_v2_counts(tmp_path):
     machine = Machine(tmp_path, cgroup_version=2)
     machine.limit("outer", 8 * GIB, used=GIB)
     machine.write("sys/fs/cgroup/outer/memory.high", 3 * GIB)
-    assert host.cgroup_memory(tmp_path) == host.Memory(3 * GIB, 2 * GIB)
+    assert host.cgroup_memory(tmp_path) == host.MemoryInfo(3 * GIB, 2 * GIB)
 
 
 @pytest.mark.parametrize(("pooled_gib", "available_gib"), [(20, 30), (500, 100)])

@@ -17,7 +17,7 @@ def test_headroom_is_to_the_nearest_limit(box, nearest):
     left = {"host": 30 * GIB, "cgroup": 20 * GIB, "gpu": 10 * GIB} | {nearest: 3 * GIB}
     box.memory(available=left["host"])
     box.limit("outer", 50 * GIB, used=50 * GIB - left["cgroup"])
-    values = values_of(HeadroomMetrics(box.root, lambda: host.Memory(64 * GIB, left["gpu"])).read())
+    values = values_of(HeadroomMetrics(box.root, lambda: host.MemoryInfo(64 * GIB, left["gpu"])).read())
     assert values["haloq_memory_headroom_bytes"] == 3 * GIB
     assert {limit: values[f"haloq_memory_available_bytes:{limit}"] for limit in left} == left
     assert values["haloq_memory_limit_bytes:cgroup"] == 50 * GIB

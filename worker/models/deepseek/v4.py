@@ -42,10 +42,10 @@ class DeepseekV4(DeepseekV41):
         """Index keys have a compressor of their own."""
         rotation = self.rotary.of_groups(layer, tile)
         entries = self._compress("entries", "attn_compressor", layer, tile, x)
-        self.memory.append("entries", layer, tile, rotation.apply(entries, entries.width))
+        self.kv_cache.append("entries", layer, tile, rotation.apply(entries, entries.width))
         if layer in self.layout.index_sources:
             keys = self._compress("keys", "indexer_compressor", layer, tile, x)
-            self.memory.append("keys", layer, tile, self._spread(rotation.apply(keys, keys.width)))
+            self.kv_cache.append("keys", layer, tile, self._spread(rotation.apply(keys, keys.width)))
 
     def index_queries(self, w: Weights, latent: Tensor, rotation: Rotation) -> Tensor:
         return self._spread(super().index_queries(w, latent, rotation))
@@ -56,7 +56,7 @@ class DeepseekV4(DeepseekV41):
         """A layer without an indexer attends to all that it sees."""
         if layer in self.layout.index_sources:
             return super().attended_entries(layer, tile, own)
-        return self.memory.pages("entries", layer, tile), None, self.memory.visible(layer, tile)
+        return self.kv_cache.pages("entries", layer, tile), None, self.kv_cache.visible(layer, tile)
 
     def choose_experts(self, routing: Routing, layer: int, tile: Tile, logits: Tensor) -> None:
         """The first layers take theirs from a table, by token."""
@@ -75,7 +75,7 @@ class DeepseekV4(DeepseekV41):
             self.backend.gather(bias, w[f"{weights}_ape"], phases)
             self.backend.add(gates, bias, 1.0)
         norm = w[f"{weights}_norm"]
-        return self.norm(self.memory.pool(name, layer, tile, both, norm.width), norm)
+        return self.norm(self.kv_cache.pool(name, layer, tile, both, norm.width), norm)
 
     def _spread(self, x: Tensor) -> Tensor:
         """Each value goes to all the channels before it is rounded."""

@@ -19,7 +19,7 @@ from haloq.worker.layers.model import Model, Resources
 from haloq.worker.layers.passes import Pass
 from haloq.worker.models.deepseek import needs
 from haloq.worker.models.deepseek.engram import EngramTables, engram_host_bytes
-from haloq.worker.models.deepseek.memory import Memory
+from haloq.worker.models.deepseek.kv_cache import KvCache
 from haloq.worker.models.deepseek.rotary import Rotation, Rotations
 
 Weights = dict[str, Tensor]
@@ -48,7 +48,7 @@ class DeepseekV41(Model[DeepseekLayout]):
         super().__init__(layout, resources)
         assert resources.experts
         self.mixture = Mixture(self, resources.experts, Scoring.SQRT_SOFTPLUS, layout.routed_scale)
-        self.memory = Memory(self, resources.packed_state)
+        self.kv_cache = KvCache(self, resources.packed_state)
         self.rotary = Rotations(self)
         self.tables = EngramTables(self, resources.counters)
         self._rounds_heads = layout.is_1017 and resources.packed_state
@@ -168,7 +168,7 @@ class DeepseekV41(Model[DeepseekLayout]):
             with self.scratch.scope():
                 self.write_global(layer, tile, x)
         self.norm(entry, w["attn_kv_a_norm"])
-        return self.memory.extend_window(layer, tile, rotation.apply(entry, entry.width))
+        return self.kv_cache.extend_window(layer, tile, rotation.apply(entry, entry.width))
 
     # ---- Global entries and their selection
 
@@ -177,13 +177,13 @@ class DeepseekV41(Model[DeepseekLayout]):
         w, rotation = self.blocks[layer], self.rotary.of_groups(layer, tile)
         if self.layout.ratios[layer] > 1:
             both = self.values_and_gates(x, w, "attn_compressor")
-            pooled = self.memory.pool("entries", layer, tile, both, both.width // 2)
+            pooled = self.kv_cache.pool("entries", layer, tile, both, both.width // 2)
         else:
             pooled = self.project(x, w["attn_compressor_kv"])
         entries = self.norm(pooled, w["attn_compressor_norm"])
         keys = self.norm(self.project(entries, w["indexer.attn_k"]), w["indexer.k_norm"])
-        self.memory.append("entries", layer, tile, rotation.apply(entries, entries.width))
-        self.memory.append("keys", layer, tile, rotation.apply(keys, keys.width))
+        self.kv_cache.append("entries", layer, tile, rotation.apply(entries, entries.width))
+        self.kv_cache.append("keys", layer, tile, rotation.apply(keys, keys.width))
 
     def values_and_gates(self, x: Tensor, w: Weights, compressor: str) -> Tensor:
         """Side by side."""
@@ -201,10 +201,10 @@ class DeepseekV41(Model[DeepseekLayout]):
             candidates = Candidates.CHOOSE if layer == layout.candidate_layer else Candidates.RESTRICT
         self.backend.select(
             own.selected,
-            self.memory.rounded("keys", layer, self.index_queries(w, latent, rotation)),
+            self.kv_cache.rounded("keys", layer, self.index_queries(w, latent, rotation)),
             self.project(x, w["indexer.proj"]),  # its constant factor changes no rank
-            self.memory.visible(layer, tile),
-            self.memory.pages("keys", layer, tile),
+            self.kv_cache.visible(layer, tile),
+            self.kv_cache.pages("keys", layer, tile),
             candidates,
             own.candidates,
             layout.candidate_block_size,
@@ -220,7 +220,7 @@ class DeepseekV41(Model[DeepseekLayout]):
         self, layer: int, tile: Tile, own: Tokens
     ) -> tuple[Pages, Tensor | None, Tensor | None]:
         """The entries, and for each row either its selection or how many it sees."""
-        return self.memory.pages("entries", layer, tile), own.selected, None
+        return self.kv_cache.pages("entries", layer, tile), own.selected, None
 
     # ---- Experts
 

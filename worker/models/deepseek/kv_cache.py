@@ -43,7 +43,7 @@ class _PooledRows:
         )
 
 
-class Memory:
+class KvCache:
     """A `name` is "entries" or "keys"."""
 
     def __init__(self, model: Model[DeepseekLayout], packed: bool) -> None:

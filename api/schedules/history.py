@@ -13,24 +13,24 @@ FAILED = "failed"
 class Content(NamedTuple):
     digest: str
     version: str  # with all that is asked
-    answered: frozenset[str]  # marks of questions
+    answered: frozenset[str]  # digests of questions
     has_failed: bool
 
 
-def mark_of(question: Question, asking: Asking) -> str:
+def question_digest(question: Question, asking: Asking) -> str:
     """Of all that decides the answer. The name does not."""
     return digest_of(setup_of([Question("", question.prompt, question.schema)], asking))[:12]
 
 
-def marks_of(source: QuestionSource[Any]) -> dict[str, str]:
-    return {question.name: mark_of(question, source.asking) for question in source.questions}
+def question_digests(source: QuestionSource[Any]) -> dict[str, str]:
+    return {question.name: question_digest(question, source.asking) for question in source.questions}
 
 
-def remembered(digest: str, marks: Iterable[str], has_failed: bool) -> str:
-    return " ".join([digest, *marks, *[FAILED] * has_failed])
+def remembered(digest: str, digests: Iterable[str], has_failed: bool) -> str:
+    return " ".join([digest, *digests, *[FAILED] * has_failed])
 
 
-class Memory:
+class History:
     """Reads what `remembered` wrote. Format 1 had one digest of the content and all the questions instead."""
 
     def __init__(self, schedule: Schedule, source: QuestionSource[Any]) -> None:
@@ -38,12 +38,14 @@ class Memory:
         earlier = schedule.format_1_recipe
         asked = earlier if earlier and earlier.questions else source
         self._earlier_setup = setup_of(asked.questions, asked.asking)
-        self._earlier_marks = frozenset(mark_of(question, asked.asking) for question in asked.questions)
+        self._earlier_digests = frozenset(
+            question_digest(question, asked.asking) for question in asked.questions
+        )
 
     def recall(self, subject: Any, stored: str) -> Content:
         content = self._source.content_digest(subject)
-        digest, (stored_digest, *marks) = digest_of(content), stored.split(" ")
-        answered = frozenset(marks if stored_digest == digest else ())
-        if not marks and stored == digest_of(self._earlier_setup + content):
-            answered = self._earlier_marks
+        digest, (stored_digest, *digests) = digest_of(content), stored.split(" ")
+        answered = frozenset(digests if stored_digest == digest else ())
+        if not digests and stored == digest_of(self._earlier_setup + content):
+            answered = self._earlier_digests
         return Content(digest, self._source.version_of(content), answered - {FAILED}, stored.endswith(FAILED))
