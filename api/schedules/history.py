@@ -26,8 +26,8 @@ def question_digests(source: QuestionSource[Any]) -> dict[str, str]:
     return {question.name: question_digest(question, source.asking) for question in source.questions}
 
 
-def remembered(digest: str, digests: Iterable[str], has_failed: bool) -> str:
-    return " ".join([digest, *digests, *[FAILED] * has_failed])
+def remembered(digest: str, answered: Iterable[str], has_failed: bool) -> str:
+    return " ".join([digest, *answered, *[FAILED] * has_failed])
 
 
 class History:
@@ -44,8 +44,8 @@ class History:
 
     def recall(self, subject: Any, stored: str) -> Content:
         content = self._source.content_digest(subject)
-        digest, (stored_digest, *digests) = digest_of(content), stored.split(" ")
-        answered = frozenset(digests if stored_digest == digest else ())
-        if not digests and stored == digest_of(self._earlier_setup + content):
+        digest, (stored_digest, *questions) = digest_of(content), stored.split(" ")
+        answered = frozenset(questions if stored_digest == digest else ())
+        if not questions and stored == digest_of(self._earlier_setup + content):
             answered = self._earlier_digests
         return Content(digest, self._source.version_of(content), answered - {FAILED}, stored.endswith(FAILED))

@@ -108,7 +108,7 @@ class Model(ABC, Generic[L]):
     ) -> Logits:
         """Brings each chunk into its state, then yields the logits that are wanted, in order.
 
-        They lie in scratch, and last until the next are asked for. Between tiles, `on_progress` hears the share
+        They lie in scratch until the next are asked for. Between tiles, `on_progress` hears the share
         that is done. It may cancel chunks, whose states are then of no use.
         """
         batch = Batch.of(chunks, self.tile_rows)
