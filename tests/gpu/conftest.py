@@ -7,7 +7,6 @@ import pytest
 from haloq.worker.devices.choice import choose_backend
 from haloq.worker.settings import EngineSettings
 from support.service import Haloq
-from support.service_fixtures import *  # noqa: F403
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""The long form of tests/integration/sources/test_large_sources.py, with real photos and a real worker."""
+"""The long form of tests/api/sources/test_large_sources.py, with real photos and a real worker."""
 
 import time
 from contextlib import suppress

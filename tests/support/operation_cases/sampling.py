@@ -1,4 +1,4 @@
-"""Sampling, where its outcome is certain. tests/unit/test_sampling.py has the random draws."""
+"""Sampling, where its outcome is certain. tests/native/test_sampling.py has the random draws."""
 
 import numpy as np
 

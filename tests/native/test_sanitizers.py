@@ -24,5 +24,5 @@ def test_the_operations_pass_under_asan_and_ubsan(tmp_path):
     sanitizers.build()
     (tmp_path / "test_stray.py").write_text(STRAY_READ)
     assert "heap-buffer-overflow" in sanitizers.run_pytest(tmp_path / "test_stray.py").stderr
-    finished = sanitizers.run_pytest(CHECKOUT / "tests" / "unit" / "operations")
+    finished = sanitizers.run_pytest(CHECKOUT / "tests" / "native" / "cpu")
     assert finished.returncode == 0, finished.stdout[-5000:] + finished.stderr[:10_000]

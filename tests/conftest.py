@@ -1,12 +1,10 @@
-"""Fixtures for the tests of the service. A conftest.py imports them all."""
+"""Fixtures for every test that needs a Redis or the command."""
 
 import pytest
 
 from haloq.api import Client
 from support.models import tiny_model
 from support.service import Haloq, RedisServer
-
-__all__ = ["client", "haloq", "model", "redis_server"]
 
 
 @pytest.fixture

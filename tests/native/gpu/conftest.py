@@ -3,8 +3,6 @@ from functools import cache
 import pytest
 from fake_gpu import bench
 
-from support.service_fixtures import *  # noqa: F403
-
 
 @pytest.fixture(scope="session")
 def backend():

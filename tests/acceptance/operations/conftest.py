@@ -1,1 +1,0 @@
-from support.service_fixtures import *  # noqa: F403
