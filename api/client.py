@@ -12,6 +12,7 @@ from haloq.api.store import pauses
 from haloq.api.store.batches import KEEP_SECONDS, Batches
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import live_workers
+from haloq.api.store.oversize import give_up_on_oversize
 from haloq.api.store.wakeups import wake_workers
 from haloq.api.wire.errors import HaloqError, StoreError
 from haloq.api.wire.results import Result
@@ -89,6 +90,7 @@ class Client:
             try:
                 batch = self.status(batch_id)
                 reasons = batch.notes(self.workers())
+                give_up_on_oversize(self._store, batch)
             except StoreError as error:
                 reasons = [str(error)]
             if waited_seconds > _QUIET_SECONDS:
@@ -102,7 +104,7 @@ class Client:
 
         If any is missing, such as by a delete meanwhile, it raises instead of ending.
         """
-        return self._store.results(batch_id)
+        return self._store.results(batch_id, in_full=True)
 
     def cancel(self, batch_id: str) -> Batch:
         """Finished results are kept."""

@@ -4,13 +4,17 @@ That is haloq's application at HALOQ_REDIS, for Celery's commands: `celery -A ha
 """
 
 import os
+from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
 from celery import Task, shared_task
 
 from haloq.api.client import Client
+from haloq.api.store.batches import Batches
 from haloq.api.store.broker import celery_app
+from haloq.api.store.connection import Connection
+from haloq.api.store.oversize import give_up_on_oversize
 from haloq.api.wire.errors import HaloqError, StoreError
 
 
@@ -37,6 +41,8 @@ def run_batch(
             if batch is None or not (batch.sealed or batch.finished):
                 batch = client.submit(requests, key=key, priority=priority)
             reasons = batch.notes(client.workers())
+        with closing(Connection(redis_url)) as connection:
+            give_up_on_oversize(Batches(connection), batch)
     except StoreError as error:
         raise task.retry(exc=error, countdown=poll_seconds) from None
     if not batch.finished:

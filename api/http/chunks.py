@@ -1,12 +1,12 @@
 """A stream of a chat or a completion, in OpenAI's chunks."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from haloq.api.http.errors import CallError
 from haloq.api.wire.deltas import Delta
 from haloq.api.wire.endpoints import Json
+from haloq.api.wire.long_json import json_text
 
 _HEAD = ("id", "object", "created", "model", "system_fingerprint")
 
@@ -52,4 +52,4 @@ class Chunks:
 
 
 def _event(data: Json) -> str:
-    return f"data: {json.dumps(data)}\n\n"
+    return f"data: {json_text(data)}\n\n"

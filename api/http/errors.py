@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from haloq.api.store.live import TooManyCallsError
 from haloq.api.wire.deltas import ChangedAnswerError
 from haloq.api.wire.errors import HaloqError, NotFoundError, RequestError, StoreError, StoreFullError
+from haloq.api.wire.long_json import json_pieces
 
 
 class AsciiJsonResponse(Response):
@@ -20,7 +21,7 @@ class AsciiJsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return json.dumps(content).encode()
+        return b"".join(json_pieces(content))
 
 
 class CallError(HaloqError):

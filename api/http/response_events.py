@@ -1,6 +1,5 @@
 """A stream of /v1/responses, in OpenAI's events."""
 
-import json
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from haloq.api.http.errors import CallError
 from haloq.api.wire.deltas import Delta
 from haloq.api.wire.endpoints import Json
+from haloq.api.wire.long_json import json_text
 from haloq.api.wire.responses_output import begun_response, message_item, reasoning_item, settings_of
 
 
@@ -78,4 +78,4 @@ class ResponseEvents:
 
     def _event(self, kind: str, **fields: Any) -> str:
         data = {"type": kind, "sequence_number": next(self._numbers), **fields}
-        return f"event: {kind}\ndata: {json.dumps(data)}\n\n"
+        return f"event: {kind}\ndata: {json_text(data)}\n\n"

@@ -9,7 +9,8 @@ from typing import cast, get_args
 from haloq.api.http.objects import result_file_id
 from haloq.api.store.batches import Batches
 from haloq.api.store.files import File
-from haloq.api.wire.errors import NotFoundError
+from haloq.api.store.spool_file import SpoolFile
+from haloq.api.wire.errors import IncompleteError, NotFoundError
 from haloq.api.wire.status import Batch, ResultKind
 
 _ID = re.compile(r"file-([0-9a-f]{24})-(output|errors)")
@@ -50,26 +51,36 @@ class ResultFile:
         return cast(float, self.batch.finished_at)
 
     def describe(self) -> File:
-        size_bytes = _size_bytes(self.batches, self.batch.id, self.kind, self.created_at)
+        try:
+            size_bytes = _size_bytes(self.batches, self.batch.id, self.kind, self.created_at)
+        except (IncompleteError, NotFoundError):  # it must not fail the list of all the others
+            size_bytes = 0
         expires_at = self.created_at + self.batch.keep_seconds
         filename = f"{self.batch.id}_{self.kind}.jsonl"
         return File(self.id, filename, "batch_output", size_bytes, self.created_at, expires_at)
 
     def content(self) -> Iterator[bytes]:
+        """What is known to be missing is an error now, while the client can still be told."""
+        path = self.batches.spool_path(self.batch.id)
+        if self.batch.moved_to and not (path and SpoolFile(path).exists()):
+            raise NotFoundError(f"{self.id} outgrew Redis, and was moved to {self.batch.moved_to}")
+        return self._blocks()
+
+    def _blocks(self) -> Iterator[bytes]:
         block = bytearray()
-        for line in _lines(self.batches, self.batch.id, self.kind):
-            block += line
+        for piece in _pieces(self.batches, self.batch.id, self.kind):
+            block += piece
             if len(block) >= _BLOCK_BYTES:
                 yield bytes(block)
                 block.clear()
         yield bytes(block)
 
 
-def _lines(batches: Batches, batch_id: str, kind: ResultKind) -> Iterator[bytes]:
-    return (result.output_line() for result in batches.results(batch_id, kind))
+def _pieces(batches: Batches, batch_id: str, kind: ResultKind) -> Iterator[bytes]:
+    return (piece for result in batches.results(batch_id, kind) for piece in result.output_pieces())
 
 
 @lru_cache(maxsize=2**15)
 def _size_bytes(batches: Batches, batch_id: str, kind: ResultKind, finished_at: float) -> int:
     """A retry changes the file, and `finished_at` with it."""
-    return sum(map(len, _lines(batches, batch_id, kind)))
+    return sum(map(len, _pieces(batches, batch_id, kind)))

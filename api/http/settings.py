@@ -16,3 +16,4 @@ class ServerSettings:
     enforce_windows: bool = False
     most_live_calls: int = 64  # on all the servers of one Redis together
     upload_folder: Path = field(kw_only=True)  # for the files that are dropped on the page
+    spool_folder: Path | None = None  # for results that outgrow Redis

@@ -160,22 +160,18 @@ class Feeder:
         if busy and busy != self._batch_id:
             window.note(f"Redis has no room for more lines until {busy} has gone on, or is deleted")
         # Finishing a request frees it, unless it is kept for a retry. New lines matter more than that.
-        moved = window.take_results() if window.take_results else 0
-        if moved or self._batches.free_finished(self._batch_id) or busy:
+        freed = self._batches.free_finished(self._batch_id)
+        # Results leave only when the batch's own work will make no more room.
+        moved = not freed and busy != self._batch_id and window.take_results and window.take_results()
+        if freed or moved or busy:
             self._stuck_at = None
             return
         self._stuck_at = self._stuck_at or time.monotonic()
         if time.monotonic() - self._stuck_at < _BUFFER_SECONDS:
             return
-        if window.take_results or not self._batches.status(self._batch_id).counts.done:
-            raise StoreFullError(
-                f"Redis at {self._batches.connection.address} has no room for more lines, and no work is "
-                "under way that would free any: `haloq delete` old batches, or raise maxmemory"
-            ) from error
         raise StoreFullError(
-            f"Redis at {self._batches.connection.address} has no room for both the results of "
-            f"{self._batch_id} and its further lines. Run this again with --output, which moves results to "
-            "disk as they come, or raise maxmemory. The batch then goes on"
+            f"Redis at {self._batches.connection.address} has no room for more lines, and no work is "
+            "under way that would free any: `haloq delete` old batches, or raise maxmemory"
         ) from error
 
     def _start(self, seal: bool) -> None:

@@ -5,13 +5,16 @@ import json
 import math
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from haloq.api.store import records
 from haloq.api.store.connection import Connection
 from haloq.api.store.routes import meaning_of_queue
+from haloq.api.store.spool_file import SpoolFile
 from haloq.api.wire.errors import HaloqError, IncompleteError, NotFoundError
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.status import Batch, Counts, Prefill, Queue, Refusal, ResultKind
@@ -22,6 +25,8 @@ LONGEST_LABEL = 200
 _LONGEST_SOURCE = 1000
 _PAGE, _PAGE_BYTES = 256, 2**19
 _BATCH_ID = re.compile(r"batch_[0-9a-f]{24}")
+
+_StoredLine = tuple[int, bytes | None, bytes | None]  # its position, its result and its request
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,12 @@ class Line:
 
 
 class Batches:
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+    def __init__(self, connection: Connection, spool_folder: Path | None = None) -> None:
+        """Results that outgrew Redis are found in `spool_folder` too."""
+        self.connection, self.spool_folder = connection, spool_folder
+
+    def spool_path(self, batch_id: str) -> Path | None:
+        return self.spool_folder and self.spool_folder / f"{_checked(batch_id)}.sqlite"
 
     def create(
         self,
@@ -118,6 +127,8 @@ class Batches:
 
     def delete(self, batch_id: str) -> None:
         self.connection.run("stop", batch=_checked(batch_id), status="cancelled", delete=True)
+        if path := self.spool_path(batch_id):
+            SpoolFile(path).remove()
 
     def status(self, batch_id: str) -> Batch:
         now, flat, running, queues, prefills, refusal = self.connection.run(
@@ -179,18 +190,19 @@ class Batches:
         self,
         batch_id: str,
         kind: ResultKind | None = None,
-        elsewhere: Callable[[int], bytes | None] = lambda position: None,
+        spool_path: Path | None = None,
+        in_full: bool = False,
     ) -> Iterator[Result]:
         """In input order. Lines that a cancel or an expiry left unfinished are failures.
 
-        Raises `IncompleteError` after the last, if any is missing. `elsewhere` has those that left Redis.
+        Raises `IncompleteError` after the last, if any is missing.
         """
         batch = self.status(batch_id)
         found, has_unfinished = 0, batch.finished and batch.unfinished > 0
         for page in self._pages(batch, "unanswered" if has_unfinished else None):
-            for position, stored, request in page:
-                if stored := stored or elsewhere(position):
-                    result = records.unpack_result(stored)
+            for _, stored, request in _with_spooled(page, spool_path or self.spool_path(batch_id)):
+                if stored:
+                    result = records.unpack_result(stored, in_full)
                 elif request:
                     result = _not_run(batch, request)
                 else:
@@ -215,7 +227,7 @@ class Batches:
             )
             if reply is None:
                 raise NotFoundError(f"{batch.id} was deleted, or expired, while it was being read")
-            for position, stored, request in reply[1]:
+            for position, stored, request in _with_spooled(reply[1], self.spool_path(batch.id)):
                 if stored or request:
                     yield position, records.unpack_result(stored) if stored else _not_run(batch, request)
             first += len(reply[1])
@@ -224,6 +236,11 @@ class Batches:
         """Some stored results by position, for one who keeps them elsewhere and then discards them."""
         reply = self.connection.run("read", batch=_checked(batch_id), count=_PAGE, bytes=_PAGE_BYTES)
         return {position: record for position, record, _ in (reply[1] if reply else ())}
+
+    def claim_results(self, batch_id: str, keeper: str) -> bool:
+        """Whether `keeper` was the first to ask for them."""
+        first: bytes | None = self.connection.run("claim_results", batch=_checked(batch_id), keeper=keeper)
+        return first == keeper.encode()
 
     def discard(self, batch_id: str, positions: Sequence[int], moved_to: str | None = None) -> None:
         """Frees finished lines. The batch's counts still include them."""
@@ -234,9 +251,16 @@ class Batches:
 
     def discard_all(self, batch: Batch, kind: ResultKind) -> None:
         """Frees the answers of a finished batch, or all its other lines."""
+        path = self.spool_path(batch.id)
         for page in self._pages(batch):
-            answered = {at for at, stored, _ in page if stored and records.unpack_result(stored).body}
-            self.discard(batch.id, [at for at, _, _ in page if (at in answered) == (kind == "output")])
+            lines = _with_spooled(page, path)
+            answered = {at for at, stored, _ in lines if stored and records.unpack_result(stored).body}
+            self.discard(
+                batch.id, chosen := [at for at, *_ in page if (at in answered) == (kind == "output")]
+            )
+            if path and (file := SpoolFile(path)).exists():
+                with closing(file):
+                    file.drop(chosen)
         self.connection.run("discard", batch=batch.id, requests=[], kind=kind)
 
     def free_finished(self, batch_id: str) -> int:
@@ -274,8 +298,8 @@ class Batches:
 
     def _pages(
         self, batch: Batch, requests: Literal["all", "unanswered"] | None = None, may_change: bool = False
-    ) -> Iterator[list[tuple[int, bytes | None, bytes | None]]]:
-        """The position, result and request of each line. Raises if the batch goes or changes meanwhile."""
+    ) -> Iterator[list[_StoredLine]]:
+        """Raises if the batch goes or changes meanwhile."""
         first = 0
         while first < batch.total:
             count = min(_PAGE, batch.total - first)
@@ -303,16 +327,26 @@ def check_keep_seconds(keep_seconds: float) -> None:
         raise HaloqError("a finished batch is kept for between 1 second and 3650 days")
 
 
+def _with_spooled(page: Iterable[_StoredLine], path: Path | None) -> Iterator[_StoredLine]:
+    """Read Redis first: a result is on disk before it leaves there."""
+    if not (path and (file := SpoolFile(path)).exists()):
+        yield from page
+        return
+    with closing(file):
+        for position, stored, request in page:
+            yield position, stored or (None if request else file.get(position)), request
+
+
 def _not_run(batch: Batch, request: bytes) -> Result:
     ended = Failure(f"batch_{batch.status}", f"not run, because the batch was {batch.status}")
     return records.unfinished_result(request, ended)
 
 
 def _why_missing(batch: Batch) -> str:
-    if batch.moved_to:
-        return f"they outgrew Redis, and were moved to {batch.moved_to}"
     if batch.discarded:
         return f"its {' and '.join(batch.discarded)} file was deleted"
+    if batch.moved_to:
+        return f"they outgrew Redis, and were moved to {batch.moved_to}"
     return "it was retried, or a file of it was deleted, while it was being read"
 
 

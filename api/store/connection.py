@@ -99,6 +99,10 @@ class Connection:
         limit_bytes = memory.get("maxmemory") or memory.get("total_system_memory", 0) // 2
         return memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0), limit_bytes
 
+    def is_fuller_than(self, share: float) -> bool:
+        used_bytes, limit_bytes = self.memory_bytes()
+        return 0 < share * limit_bytes < used_bytes
+
     def require_room(self, size_bytes: int) -> None:
         """Refuses well before Redis is full."""
         used_bytes, limit_bytes = self.memory_bytes()

@@ -75,6 +75,8 @@ class LiveCall:
     def renew(self) -> None:
         status = self._connection.run("renew_live", batch=self._id, seconds=_ABANDONED_SECONDS)
         self.has_ended |= status != b"in_progress"
+        if not self.has_ended and (refusal := self._connection.refusal()):
+            raise StoreError(refusal)  # so no worker can store the answer
 
     def results(self) -> list[Result]:
         with self._connection.commands() as redis:

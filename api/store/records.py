@@ -4,23 +4,22 @@ import codecs
 import hashlib
 import io
 import json
-import secrets
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from typing import Any
 
+from haloq.api.wire.long_json import json_pieces, read_json
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.source import Request
 
 PAYLOAD_CHARACTERS = 8192
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _PER_TOKEN = ("logprobs", "prompt_logprobs", "token_ids", "prompt_token_ids")
-_LIST_MARK = secrets.token_hex(16)  # it never leaves this process, so no user's text can spell it
-_ITEMS_AT_ONCE = 128
+_PLAIN_RESULT_BYTES = 2**20
 _OBJECT_CHARACTERS = 40  # a parsed message or part takes as much memory as a prompt of so many
 
 _Path = list[str | int]
@@ -29,28 +28,9 @@ _Path = list[str | int]
 def pack(value: Any) -> bytes:
     """An iterator within it is stored as a list, whose items are never all in memory."""
     compressor, packed = zlib.compressobj(1), io.BytesIO()
-    packed.writelines(map(compressor.compress, _json_pieces(value)))
+    packed.writelines(map(compressor.compress, json_pieces(value, (",", ":"))))
     packed.write(compressor.flush())
     return packed.getvalue()
-
-
-def _json_pieces(value: Any) -> Iterator[bytes]:
-    lists: list[Iterator[Any]] = []
-
-    def set_aside(items: Iterator[Any]) -> str:
-        lists.append(iter(items))
-        return _LIST_MARK
-
-    text = json.dumps(value, separators=(",", ":"), default=set_aside)
-    *pieces, last = text.split(f'"{_LIST_MARK}"') if lists else [text]
-    for piece, items in zip(pieces, lists, strict=True):
-        yield piece.encode() + b"["
-        comma = b""
-        while some := list(islice(items, _ITEMS_AT_ONCE)):
-            yield comma + json.dumps(some, separators=(",", ":"))[1:-1].encode()
-            comma = b","
-        yield b"]"
-    yield last.encode()
 
 
 def unpack(record: bytes) -> Any:
@@ -185,8 +165,11 @@ def pack_result(result: Result) -> bytes:
     return pack(vars(result) | {"failure": result.failure and asdict(result.failure)})
 
 
-def unpack_result(record: bytes) -> Result:
-    fields = unpack(record)
+def unpack_result(record: bytes, in_full: bool = False) -> Result:
+    """Unless it is wanted in full, a large one has a `LongList` for each list that grows with the tokens."""
+    inflater = zlib.decompressobj()
+    text = inflater.decompress(record, 0 if in_full else _PLAIN_RESULT_BYTES)
+    fields = json.loads(text) if inflater.eof else read_json(_inflated(record), _PER_TOKEN)
     return Result(**fields | {"failure": fields["failure"] and Failure(**fields["failure"])})
 
 

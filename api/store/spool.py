@@ -1,91 +1,59 @@
-"""Keeps on disk the results of a batch that outgrows Redis, for the one who waits to write them out."""
+"""Moves the results of a batch that outgrows Redis to the disk of the one who is to hand them out."""
 
-import socket
-import sqlite3
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from haloq.api.store.batches import Batches
+from haloq.api.store.batches import KEEP_SECONDS, Batches
 from haloq.api.store.connection import SUBMISSION_SHARE
-from haloq.api.wire.errors import HaloqError, NewerFormatError
+from haloq.api.store.spool_file import SpoolFile
+from haloq.api.wire.errors import NotFoundError
 from haloq.api.wire.results import Result
 
-FORMAT_VERSION = 1
-_SCHEMA = f"""
-CREATE TABLE IF NOT EXISTS results (position INTEGER PRIMARY KEY, result BLOB NOT NULL);
-PRAGMA user_version = {FORMAT_VERSION};
-"""
+# Results that others may want to read stay in Redis for as long as they can.
+LAST_SHARE = 0.8
 
 
 class Spool:
     """A batch that fits in Redis stays there whole, and no file is made for it."""
 
-    def __init__(self, batches: Batches, batch_id: str, path: Path) -> None:
-        self._batches, self._batch_id, self._path = batches, batch_id, path
-        self._open: sqlite3.Connection | None = None
+    def __init__(self, batches: Batches, batch_id: str, path: Path, share: float = SUBMISSION_SHARE) -> None:
+        """Results begin to move when `share` of Redis is used."""
+        self._batches, self._batch_id, self._share = batches, batch_id, share
+        self._file = SpoolFile(path)
 
     def relieve(self) -> None:
         """Call this often. Once Redis has been short of room, every result leaves it."""
-        used_bytes, limit_bytes = self._batches.connection.memory_bytes()
-        if 0 < SUBMISSION_SHARE * limit_bytes < used_bytes or self._exists():
+        if self._file.exists() or self._batches.connection.is_fuller_than(self._share):
             self.take()
 
     def take(self) -> int:
         """Moves the results so far, and says how many. Each is on disk before Redis lets go of it."""
-        place, moved = f"{self._path} on {socket.gethostname()}", 0
+        moved = 0
         while records := self._batches.peek_results(self._batch_id):
-            with self._database() as database, database:
-                database.executemany("INSERT OR REPLACE INTO results VALUES (?, ?)", records.items())
-            self._batches.discard(self._batch_id, list(records), moved_to=ascii(place)[1:-1])
+            self._file.put(records)
+            self._batches.discard(self._batch_id, list(records), moved_to=self._file.place)
             moved += len(records)
         return moved
 
     def results(self) -> Iterator[Result]:
         """As `Batches.results`, from both places."""
-        return self._batches.results(self._batch_id, elsewhere=self._kept)
+        return self._batches.results(self._batch_id, spool_path=self._file.path)
 
     def close(self) -> None:
-        if self._open:
-            self._open.close()
-        self._open = None
+        self._file.close()
 
     def remove(self) -> None:
-        self.close()
-        with suppress(OSError):
-            self._path.unlink()
+        self._file.remove()
 
-    def _exists(self) -> bool:
-        with suppress(OSError):
-            return self._path.stat().st_size > 0
-        return False
 
-    def _kept(self, position: int) -> bytes | None:
-        if not self._exists():
-            return None
-        with self._database() as database:
-            row = database.execute("SELECT result FROM results WHERE position = ?", [position]).fetchone()
-        return row[0] if row else None
-
-    def _connect(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        database = sqlite3.connect(self._path, timeout=60)
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            raise NewerFormatError(str(self._path), version, FORMAT_VERSION)
-        if not version:
-            database.executescript(_SCHEMA)
-        return database
-
-    @contextmanager
-    def _database(self) -> Iterator[sqlite3.Connection]:
-        try:
-            self._open = self._open or self._connect()
-            yield self._open
-        except (OSError, sqlite3.Error) as error:
-            self.close()
-            reason = getattr(error, "strerror", error)
-            raise HaloqError(
-                f"the results of {self._batch_id} outgrow Redis, and cannot be kept in {self._path}: "
-                f"{reason}. None is lost: mend that, and the batch goes on"
-            ) from None
+def remove_old_spools(batches: Batches) -> None:
+    """Not at once when their batch is gone, since that may belong to another Redis."""
+    with suppress(OSError):
+        for path in batches.spool_folder.glob("batch_*.sqlite") if batches.spool_folder else ():
+            if path.stat().st_mtime < time.time() - KEEP_SECONDS:
+                try:
+                    batches.status(path.stem)
+                except NotFoundError:
+                    path.unlink()

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.flags import EMPTY, REPETITION, WARNING, Flag
+from haloq.api.wire.long_json import json_pieces
 from haloq.api.wire.responses_output import as_completion
 from haloq.api.wire.source import BadLine, Request
 
@@ -101,6 +103,14 @@ class Result:
 
     def output_line(self) -> bytes:
         """A line of OpenAI Batch output. It is ASCII, so no reader splits it at U+2028."""
+        return b"".join(self.output_pieces())
+
+    def output_pieces(self) -> Iterator[bytes]:
+        """The same line, for one who need not hold it whole."""
+        yield from json_pieces(self.output_fields())
+        yield b"\n"
+
+    def output_fields(self) -> dict[str, Any]:
         name = json.dumps([self.custom_id, self.line, self.body and self.body["id"]])
         suffix = hashlib.sha256(name.encode()).hexdigest()[:24]
         status_code, body, error = 200, self.body, None
@@ -112,4 +122,4 @@ class Result:
         response = body and {"status_code": status_code, "request_id": f"req_{suffix}", "body": body}
         fields = {"id": f"batch_req_{suffix}", "custom_id": self.custom_id, "response": response}
         source = {"source": self.label} if self.label else {}
-        return json.dumps(fields | {"error": error} | source).encode() + b"\n"
+        return fields | {"error": error} | source

@@ -75,7 +75,8 @@ def made_up_answer(leased, text="answer", finish_reason="stop"):
     request, _ = leased.packed.unpack()
     choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}
     usage = {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 7}
-    return leased, Result.of(request, {"id": "c", "choices": [choice], "usage": usage})
+    body = {"id": "c", "model": "m", "system_fingerprint": "fp", "choices": [choice], "usage": usage}
+    return leased, Result.of(request, body)
 
 
 class RedisServer:

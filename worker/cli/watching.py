@@ -9,6 +9,7 @@ from typing import Self
 
 from haloq.api.store.batches import Batches
 from haloq.api.store.leases import live_workers
+from haloq.api.store.oversize import give_up_on_oversize
 from haloq.api.store.spool import Spool
 from haloq.api.wire.errors import IncompleteError, StoreError
 from haloq.api.wire.status import Batch
@@ -39,6 +40,8 @@ class Watcher:
         if self._spool:
             self._spool.relieve()
         batch, workers = self._batches.status(self._batch_id), live_workers(self._batches.connection)
+        if self._spool:  # only a command that waits has one
+            give_up_on_oversize(self._batches, batch)
         for note in batch.notes(workers, self._feeds_it):
             self.note(note)
         self._progress.show(batch.counts, batch.total, workers, batch.seconds_left, batch.prefill)

@@ -9,6 +9,11 @@ def home_folder() -> Path:
     return _folder("HALOQ_HOME", "XDG_DATA_HOME", ".local/share")
 
 
+def results_folder() -> Path:
+    """Results that outgrew Redis."""
+    return home_folder() / "results"
+
+
 def cache_folder() -> Path:
     """Converted models, and whatever else can be made again."""
     return _folder("HALOQ_CACHE", "XDG_CACHE_HOME", ".cache")

@@ -18,6 +18,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from haloq.api.http.keeper import take_results
 from haloq.api.http.page.job import Job
 from haloq.api.http.page.uploads import Uploads
 from haloq.api.sources.feeding import BatchEndedError, Window
@@ -42,6 +43,7 @@ class Order(BaseModel):
     folder: Path
     keep_seconds: int
     job: Job
+    spool_folder: Path | None = None
     batch_id: str | None = None  # of one that an earlier feeder left incomplete
     earlier_id: str | None = None  # of a batch of the same job, whose answers need not be run again
 
@@ -86,14 +88,19 @@ def _create(batches: Batches, order: Order, source: QuestionSource[Any], warning
 
 def _feed(order: Order) -> None:
     logging.getLogger("haloq").addHandler(warnings := _Warnings())
-    batches, source = Batches(Connection(order.redis_url)), order.job.open(Uploads(order.folder))
+    batches = Batches(Connection(order.redis_url), order.spool_folder)
+    source = order.job.open(Uploads(order.folder))
     batch_id = order.batch_id or _create(batches, order, source, warnings)
     _tell(batch_id=batch_id)
     sample = Sample(batches, f"{SOURCE_NAME} {order.job.files[0].id}")
     sample.load()
     if order.job.is_sample:
         sample.save(batch_id, source)
-    window = Window(lambda: time.sleep(_PAUSE_SECONDS), note=lambda reason: _tell(waits=reason))
+    window = Window(
+        lambda: time.sleep(_PAUSE_SECONDS),
+        note=lambda reason: _tell(waits=reason),
+        take_results=lambda: take_results(batches, batch_id),
+    )
     known = _answers_of(batches, order.earlier_id) if order.earlier_id else sample.answer
     with suppress(BatchEndedError, NotFoundError):
         feed_batch(batches, batch_id, source, window, known)

@@ -12,7 +12,7 @@ from haloq.api.http.errors import CallError
 from haloq.api.http.page.feed import Feed
 from haloq.api.http.page.feeder import Order
 from haloq.api.http.page.job import Job
-from haloq.api.http.page.uploads import Uploads
+from haloq.api.http.page.uploads import Uploads, job_file_name
 from haloq.api.store.active import ActiveBatches
 from haloq.api.store.batches import Batches
 from haloq.api.wire.errors import HaloqError, NotFoundError
@@ -37,7 +37,7 @@ class Jobs:
         feed = self._feed(job, earlier_id=earlier_id)
         batch_id = feed.wait_for_batch()
         try:
-            with self._uploads.writing(_file_name(batch_id)) as write:
+            with self._uploads.writing(job_file_name(batch_id)) as write:
                 write(job.model_dump_json().encode())
         except HaloqError:
             self._batches.delete(batch_id)
@@ -45,7 +45,7 @@ class Jobs:
         return batch_id
 
     def has(self, batch: Batch) -> bool:
-        return self._uploads.path(_file_name(batch.id)).exists()
+        return self._uploads.has_job(batch.id)
 
     def job_of(self, batch: Batch) -> Job:
         if job := self._load(batch.id):
@@ -63,7 +63,7 @@ class Jobs:
     def forget(self, batch: Batch) -> None:
         """Removes its files too, unless another batch has them."""
         if job := self._load(batch.id):
-            self._uploads.remove([_file_name(batch.id)])
+            self._uploads.remove([job_file_name(batch.id)])
             used = {file.id for _, other in self._stored() for file in other.files}
             self._uploads.remove({file.id for file in job.files} - used)
 
@@ -72,6 +72,7 @@ class Jobs:
             redis_url=self._batches.connection.url,
             folder=self._uploads.folder,
             keep_seconds=self._keep_seconds,
+            spool_folder=self._batches.spool_folder,
             job=job,
             batch_id=batch_id,
             earlier_id=earlier_id,
@@ -92,11 +93,11 @@ class Jobs:
 
     def _load(self, batch_id: str) -> Job | None:
         with suppress(OSError, ValidationError):
-            return Job.model_validate_json(self._uploads.path(_file_name(batch_id)).read_bytes())
+            return Job.model_validate_json(self._uploads.path(job_file_name(batch_id)).read_bytes())
         return None
 
     def _stored(self) -> Iterator[tuple[str, Job]]:
-        for path in self._uploads.folder.glob(_file_name("batch_*")):
+        for path in self._uploads.folder.glob(job_file_name("batch_*")):
             if job := self._load(path.stem):
                 yield path.stem, job
 
@@ -127,9 +128,5 @@ class Jobs:
             used.update(file.id for file in job.files)  # not touched, which a reader would take for a change
             with suppress(NotFoundError):
                 self._batches.status(batch_id)
-                self._uploads.keep(_file_name(batch_id))
+                self._uploads.keep(job_file_name(batch_id))
         self._uploads.remove_unused(used)
-
-
-def _file_name(batch_id: str) -> str:
-    return f"{batch_id}.job"

@@ -43,9 +43,9 @@ class ResultIndex:
 
     def update(self, batch: Batch) -> None:
         """Reads only the results that are new."""
-        history = (batch.retried_at, batch.retrying and batch.counts.done, batch.discarded, batch.moved_to)
+        history = (batch.retried_at, batch.retrying and batch.counts.done, batch.discarded)
         if history != self._history:
-            self._forget(from_state=_OK if batch.discarded or batch.moved_to else _CUT_OFF)
+            self._forget(from_state=_OK if batch.discarded else _CUT_OFF)
             self._history, self._progress, self._cursor = history, None, None
         added = max(0, batch.total - len(self._states))
         self._states += bytes(added)

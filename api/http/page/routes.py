@@ -88,7 +88,9 @@ def page_routes(settings: ServerSettings, batches: Batches) -> APIRouter:
     @router.post("/batches/{batch_id}/retry")
     def retry(batch_id: str, max_tokens: Annotated[int | None, Query(ge=1)] = None) -> Json:
         batch = find(batch_id)
-        if not batch.sealed and jobs.has(batch):
+        if batch.moved_to and max_tokens:
+            raise HaloqError("its results outgrew Redis, so they cannot be lengthened: ask anew")
+        if (batch.moved_to or not batch.sealed) and jobs.has(batch):
             if batch.finished:
                 return {"id": jobs.start(jobs.job_of(batch), earlier_id=batch.id)}
             jobs.resume(batch)

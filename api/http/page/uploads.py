@@ -17,12 +17,19 @@ _SPARE_DISK_BYTES = 2**30
 _SUFFIX = re.compile(r"\.[a-z0-9]{1,12}\Z")  # readers go by it where the content does not tell
 
 
+def job_file_name(batch_id: str) -> str:
+    return f"{batch_id}.job"
+
+
 class Uploads:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def path(self, upload_id: str) -> Path:
         return self.folder / upload_id
+
+    def has_job(self, batch_id: str) -> bool:
+        return self.path(job_file_name(batch_id)).exists()
 
     @contextmanager
     def adding(self, name: str) -> Iterator[tuple[str, Callable[[bytes], None]]]:

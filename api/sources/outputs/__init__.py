@@ -30,7 +30,7 @@ def format_of(name: str, as_csv: bool = False) -> Format:
 def format_writer(file: IO[bytes], layout: Layout, form: Format) -> Iterator[Callable[[Result], object]]:
     """Give it the results in input order. The file is whole once the block ends without an error."""
     if form == "jsonl":
-        yield lambda result: file.write(result.output_line())
+        yield lambda result: file.writelines(result.output_pieces())
         return
     sheet = Sheet(layout)
     with _row_writer(file, layout, form) as write_row:

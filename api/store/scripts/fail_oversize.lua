@@ -1,5 +1,6 @@
 -- Gives results to requests that wait for a larger context. ARGV holds the results.
 local id = args.batch
+call('HDEL', batch_key(id), 'stuck_at')
 for index, line in ipairs(args.lines) do
   local waiting = batch_key(id, 'oversize:' .. args.queue)
   if call('ZSCORE', waiting, line.request) then

@@ -14,9 +14,11 @@ from haloq.api import NotFoundError, StoreError, Worker
 from haloq.api.sources.feeding import Window
 from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.sources.submission import create_batch, feed_batch
+from haloq.api.store import oversize
 from haloq.api.store.batches import Batches
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import Leases
+from haloq.api.store.live import LiveCall
 from haloq.api.wire.status import Prefill
 from support.service import (
     chat_line,
@@ -129,6 +131,34 @@ def test_requests_in_hand_name_what_holds_them_up(client):
     holder = replace(WORKER, batches=[batch.id], note="waiting for free memory")
     assert client.status(batch.id).obstacles([holder]) == ["worker w: waiting for free memory"]
     assert "one that is gone" in client.status(batch.id).obstacles([])[0]
+
+
+def test_a_line_that_is_too_long_for_every_worker_fails_once_nothing_else_is_left(client, monkeypatch):
+    monkeypatch.setattr(oversize, "GRACE_SECONDS", 0.0)
+    batch, leases = client.submit(chat_lines(2)), leases_of(client)
+    long, short = leases.claim(100, 2, 100)
+    leases.release([(long, 500)])
+
+    def still_waits(contexts):
+        leases.renew([], replace(WORKER, contexts=contexts))
+        for _ in range(2):
+            oversize.give_up_on_oversize(store_of(client), client.status(batch.id))
+        return not client.status(batch.id).counts.failed
+
+    assert still_waits({"a": 100})
+    leases.finish([made_up_answer(short)])
+    assert still_waits({}) and still_waits({"a": 500})
+    leases.renew([], replace(WORKER, contexts={"a": 100}))
+    assert client.wait(batch.id).counts.errors == {"context_length_exceeded": 1}
+    assert client.retry(batch.id) == 1 and leases.claim(500, 2, 100)
+
+
+def test_a_live_call_hears_that_no_answer_can_be_stored(redis_server, client):
+    call = LiveCall(store_of(client).connection, streamed=False)
+    call.open("/v1/completions", [{"prompt": "Hello"}], most_calls=1)
+    redis_server.admin.config_set("maxmemory", 1)
+    with pytest.raises(StoreError, match="is full"):
+        call.renew()
 
 
 def test_the_time_left_counts_a_prompt_that_is_being_read(client):

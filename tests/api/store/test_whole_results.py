@@ -1,21 +1,35 @@
 """Results that outgrow Redis, and results that go or change while they are read. The test is the worker."""
 
+import json
 import os
 from contextlib import closing
 from dataclasses import replace
 
+import openai
 import pytest
 
 from haloq.api import Client, HaloqError
-from haloq.api.sources import feeding
+from haloq.api.http.keeper import take_results
+from haloq.api.http.result_files import ResultFile
 from haloq.api.sources.feeding import Window
 from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.sources.submission import create_batch, feed_batch
+from haloq.api.store.batches import Batches
 from haloq.api.store.leases import Leases
 from haloq.api.store.spool import Spool
 from haloq.api.wire.errors import IncompleteError, NotFoundError, StoreFullError
 from haloq.api.wire.results import Failure
-from support.service import RedisServer, chat_line, chat_lines, made_up_answer, store_of, wait_until
+from support.page import PageRoutes
+from support.service import (
+    RedisServer,
+    chat_line,
+    chat_lines,
+    made_up_answer,
+    read_jsonl,
+    store_of,
+    wait_until,
+    write_jsonl,
+)
 
 MAXMEMORY_MIB = 4
 
@@ -92,12 +106,55 @@ def test_a_spool_that_cannot_be_written_loses_nothing(small, tmp_path):
         assert len(list(spool.results())) == 3
 
 
-def test_waiting_without_an_output_names_the_results_that_fill_redis(small, monkeypatch):
-    monkeypatch.setattr(feeding, "_BUFFER_SECONDS", 0.5)
-    source = heavy_source(400)
-    batch = create_batch(small, source)
-    with pytest.raises(StoreFullError, match=f"results of {batch.id}.*--output"):
-        feed_batch(small, batch.id, source, Window(Answerer(small, 10_000).work))
+def test_a_plain_wait_ends_and_its_results_can_be_written(small, haloq, tmp_path):
+    lines = [chat_line(number, os.urandom(5_000).hex()) for number in range(400)]
+    redis, worker = ["--redis", small.connection.url], Answerer(small, 20_000)
+    command = haloq.start("submit", write_jsonl(tmp_path / "in.jsonl", lines), "--wait", *redis)
+    wait_until(lambda: worker.work() or command.process.poll() is not None, every=0.01)
+    assert "the results outgrew Redis" in command.finish().stderr
+    haloq("results", command.stdout.strip(), "--output", tmp_path / "out.jsonl", *redis)
+    assert [line["custom_id"] for line in read_jsonl(tmp_path / "out.jsonl")] == list(map(str, range(400)))
+
+
+def test_batches_of_the_server_may_outgrow_redis(small, haloq):
+    _, base_url = haloq.server(small.connection.url)
+    api, page = openai.OpenAI(base_url=base_url, api_key="unused"), PageRoutes(base_url)
+    content = "".join(json.dumps(line) + "\n" for line in chat_lines(40)).encode()
+    file = api.files.create(file=("in.jsonl", content), purpose="batch")
+    sent = api.batches.create(input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h")
+    table = page.upload("rows.csv", b"item,price\n" + b"rope,3\n" * 40)
+    asked = page("POST", "batches", {"files": [table], "questions": [{"name": "a", "prompt": "{item}?"}]})[
+        "id"
+    ]
+    worker = Answerer(small, MAXMEMORY_MIB * 2**20 // 40)
+    wait_until(lambda: worker.work() or not list(small.active()), every=0.01)
+    assert small.status(sent.id).moved_to and small.status(asked).moved_to
+
+    output_id = api.batches.retrieve(sent.id).output_file_id
+    lines = api.files.content(output_id).content.splitlines()
+    assert [json.loads(line)["custom_id"] for line in lines] == [f"r{number}" for number in range(40)]
+    assert len(page.table(asked)["rows"]) == 40
+    assert len(page.send("GET", f"/page/batches/{asked}/results.csv").content.splitlines()) == 41
+
+    api.files.delete(output_id)
+    with pytest.raises(IncompleteError, match=r"40 of 40 .* output file was deleted"):
+        list(Batches(small.connection, haloq.home / "results").results(sent.id))
+    page("DELETE", f"batches/{asked}")
+    assert [path.stem for path in (haloq.home / "results").iterdir()] == [sent.id]
+
+
+def test_only_one_server_takes_a_batch_s_results_and_the_others_name_it(small, tmp_path):
+    source, worker = JsonlSource.from_requests(chat_lines(16)), Answerer(small, 10)
+    feed_batch(small, (batch := create_batch(small, source)).id, source)
+    first, second = (Batches(small.connection, tmp_path / name) for name in ("first", "second"))
+    for taker, count in [(first, 8), (second, 0), (first, 8)]:
+        worker.work()
+        assert take_results(taker, batch.id) == count
+    assert len(list(first.results(batch.id))) == 16
+    (file,) = ResultFile.of(second, second.status(batch.id))
+    assert file.describe().size_bytes == 0
+    with pytest.raises(NotFoundError, match=r"moved to .*first"):
+        file.content()
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """The commands for batches on a shared Redis. They work in a client-only install."""
 
-import time
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -71,7 +69,7 @@ def submit(
     sample.load()
     if source.limit:
         sample.save(batch.id, requests)
-    spool = _spool(batches, batch.id) if output else None
+    spool = _spool(batches, batch.id, writes_them=bool(output)) if wait else None
     with Watcher(batches, batch.id, feeds_it=True, spool=spool) as watcher:
         take_results = spool.take if spool else None
         window = Window(watcher.pause, note=watcher.note, take_results=take_results) if wait else None
@@ -92,6 +90,8 @@ def submit(
             raise
     if wait:
         watcher.summarise(batch)
+        if batch.moved_to and not output:
+            say(f"the results outgrew Redis: `haloq results` on this machine finds them in {batch.moved_to}")
     else:
         refused = f", of which {batch.counts.failed:,} have failed" if batch.counts.failed else ""
         say(f"{batch.total:,} request{'' if batch.total == 1 else 's'}{refused}")
@@ -191,8 +191,8 @@ def retry(
 @app.command()
 def delete(batch_id: BatchId, redis: RedisUrl) -> None:
     """Remove a batch and its results from Redis."""
-    _client(redis).delete(batch_id)
-    _spool(_batches(redis), batch_id).remove()
+    batches = _batches(redis)
+    batches.delete(batches.status(batch_id).id)
 
 
 def _client(redis_url: str) -> "Client":
@@ -204,21 +204,19 @@ def _client(redis_url: str) -> "Client":
 def _batches(redis_url: str) -> "Batches":
     from haloq.api.store.batches import Batches
     from haloq.api.store.connection import Connection
+    from haloq.worker.files.folders import results_folder
 
-    return Batches(Connection(redis_url))
+    return Batches(Connection(redis_url), results_folder())
 
 
-def _spool(batches: "Batches", batch_id: str) -> "Spool":
-    from haloq.api.store.batches import KEEP_SECONDS
-    from haloq.api.store.spool import Spool
-    from haloq.worker.files.folders import home_folder
+def _spool(batches: "Batches", batch_id: str, writes_them: bool) -> "Spool":
+    from haloq.api.store.connection import SUBMISSION_SHARE
+    from haloq.api.store.spool import LAST_SHARE, Spool, remove_old_spools
 
-    folder = home_folder() / "results"
-    with suppress(OSError):
-        for path in folder.glob("batch_*.sqlite"):
-            if path.stem != batch_id and path.stat().st_mtime < time.time() - KEEP_SECONDS:
-                path.unlink()
-    return Spool(batches, batch_id, folder / f"{batch_id}.sqlite")
+    remove_old_spools(batches)
+    path = batches.spool_path(batch_id)
+    assert path
+    return Spool(batches, batch_id, path, SUBMISSION_SHARE if writes_them else LAST_SHARE)
 
 
 def _write_results(batches: "Batches", batch: "Batch", output: str, as_csv: bool) -> tuple[int, int]:
@@ -228,7 +226,7 @@ def _write_results(batches: "Batches", batch: "Batch", output: str, as_csv: bool
 
     written = failed = 0
     with result_writer(output, Layout(**batch.origin.get("layout", {})), as_csv) as write:
-        for result in _spool(batches, batch.id).results():
+        for result in batches.results(batch.id):
             write(result)
             written, failed = written + 1, failed + (result.failure is not None)
     if batch.finished and not (batch.sealed or batch.refusal):

@@ -14,7 +14,7 @@ from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import require_engine, setting
 from haloq.worker.cli.service_options import Keep, WebhookOptions, warn_about
 from haloq.worker.cli.units import parse_duration, parse_size
-from haloq.worker.files.folders import box_redis_url, home_folder
+from haloq.worker.files.folders import box_redis_url, home_folder, results_folder
 
 if TYPE_CHECKING:
     from socket import socket
@@ -103,6 +103,7 @@ def serve(
             enforce_windows,
             max_live_calls,
             upload_folder=home_folder() / "uploads",
+            spool_folder=results_folder(),
         )
         application = MonitoredServer(create_app(settings), redis)
         logging.getLogger(__name__).info("serving %s/v1 and the page at %s/", url, url)

@@ -1,6 +1,5 @@
 """The task `haloq.complete`: one input line becomes a batch of one, and its output line is the result."""
 
-import json
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from haloq.api.documents.file_parts import has_files
 from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.store.batches import Batches, Line
 from haloq.api.store.leases import live_workers
+from haloq.api.store.oversize import give_up_on_oversize
 from haloq.api.store.records import PackedRequest
 from haloq.api.store.routes import Router
 from haloq.api.store.wakeups import wake_workers
@@ -27,6 +27,7 @@ from haloq.worker.service.dispatcher import Dispatcher
 
 _RETRY_SECONDS = 0.5
 _SET_ASIDE_SECONDS = 30.0
+_OVERSIZE_SECONDS = 5.0  # between two looks at each waiting line
 _KEEP_SECONDS = 86400  # as Celery keeps results. The batch usually goes as soon as its task has ended
 
 Value = TypeVar("Value")
@@ -39,6 +40,7 @@ class Completions:
         self._dispatcher, self._batches, self._intake = dispatcher, batches, intake
         self._reading = threading.Lock()  # each document that is read takes a process
         self._waiting: dict[str, tuple[BatchTask, float | None]] = {}  # by task id, with its time limit's end
+        self._measure_at = 0.0
 
     def complete(self, task: Task, line: Any, priority: int) -> dict[str, Any]:
         self._intake.note_start(task.request.id)
@@ -49,8 +51,7 @@ class Completions:
         result = Result.of_bad_line(item) if isinstance(item, BadLine) else self._answer(task, item, priority)
         if not self._patiently(lambda: self._intake.still_holds(task.request.id)):
             raise Ignore  # it runs elsewhere too, and its chain must go on only once
-        output_line: dict[str, Any] = json.loads(result.output_line())
-        return output_line
+        return result.output_fields()
 
     def forget(self, task_id: str) -> None:
         """The task has its last state. If its line still runs, that is cancelled."""
@@ -67,6 +68,10 @@ class Completions:
                     batch_task.leave()
                 elif task_id in worker_state.revoked or (deadline and time.monotonic() > deadline):
                     batch_task.cancel_batch()
+        if time.monotonic() >= self._measure_at:
+            self._measure_at = time.monotonic() + _OVERSIZE_SECONDS
+            for batch in self._batches.existing([each.batch_id for each, _ in waiting.values()]):
+                give_up_on_oversize(self._batches, batch)  # or one long line would hold up its chord
 
     def _skip_if_ended(self, task: Task) -> None:
         """Its message came twice, or it was revoked before this worker began."""
