@@ -1,22 +1,22 @@
 """Writes a GGUF file, streaming each tensor, so that a model never has to fit in memory."""
 
 import os
-import struct
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import accumulate, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
 from numpy.typing import NDArray
 
-from haloq.worker.files.header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, SCALAR_CODES, STRING
+from haloq.worker.files.header import DEFAULT_ALIGNMENT, SCALAR_CODES
 from haloq.worker.files.tensor_types import TENSOR_TYPES, tensor_bytes
 
-_VERSION = 3
-_VALUE_TYPES = {np.dtype(code): kind for kind, code in SCALAR_CODES.items()}
+_VALUE_TYPES = {np.dtype(code): GGUFValueType(kind) for kind, code in SCALAR_CODES.items()}
 
 
 @dataclass(frozen=True)
@@ -43,31 +43,37 @@ def write_gguf(
     The file appears under its name only when it is complete and on the disk. One writer at a time.
     Each of `threads` takes whole tensors.
     """
-    alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
-    header = bytearray(MAGIC + struct.pack("<IQQ", _VERSION, len(tensors), len(metadata)))
-    for key, value in metadata.items():
-        header += _text(key) + _value(value)
-    offsets = [0]
-    for tensor in tensors:
-        axes, type_id = len(tensor.shape), TENSOR_TYPES[tensor.type].id
-        header += _text(tensor.name) + struct.pack(f"<I{axes}QIQ", axes, *tensor.shape, type_id, offsets[-1])
-        offsets.append(offsets[-1] + tensor.nbytes + -tensor.nbytes % alignment)
-    header += bytes(-len(header) % alignment)
-
     partial = path.with_name(path.name + ".partial")
     try:
-        with partial.open("wb") as file:
-            file.write(header)
+        *starts, end = _write_header(partial, metadata, tensors)
+        with partial.open("r+b") as file:
+            file.truncate(starts[0] if header_only and starts else end)
+            # GGUFWriter takes only whole tensors, in order, and one of them may be larger than memory.
             if not header_only:
-                file.truncate(len(header) + offsets[-1])
-                starts = (len(header) + offset for offset in offsets)
                 with ThreadPoolExecutor(threads) as pool:
                     list((pool.map if threads > 1 else map)(_write_tensor, repeat(partial), tensors, starts))
-            file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _write_header(path: Path, metadata: Mapping[str, Any], tensors: Sequence[NewTensor]) -> list[int]:
+    """Returns where each tensor starts, and then where the file ends."""
+    writer = GGUFWriter(path, arch="")  # the metadata names it, except in the later parts of a split model
+    writer.data_alignment = alignment = int(metadata.get("general.alignment", DEFAULT_ALIGNMENT))
+    for key, value in metadata.items():
+        writer.add_key_value(key, *_typed(value))
+    for tensor in tensors:
+        # The package lacks names for the newest types, but writes any number.
+        type_id = cast(GGMLQuantizationType, TENSOR_TYPES[tensor.type].id)
+        writer.add_tensor_info(tensor.name, tensor.shape[::-1], np.dtype(np.void), tensor.nbytes, type_id)
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    sizes = [path.stat().st_size, *(tensor.nbytes for tensor in tensors)]
+    return list(accumulate(GGUFWriter.ggml_pad(nbytes, alignment) for nbytes in sizes))
 
 
 def _write_tensor(path: Path, tensor: NewTensor, offset: int) -> None:
@@ -80,20 +86,15 @@ def _write_tensor(path: Path, tensor: NewTensor, offset: int) -> None:
         raise ValueError(f"{tensor.name} needs {tensor.nbytes} bytes, but was given {written}")
 
 
-def _text(text: str) -> bytes:
-    data = text.encode()
-    return struct.pack("<Q", len(data)) + data
-
-
-def _value(value: Any) -> bytes:
+def _typed(value: Any) -> tuple[Any, GGUFValueType, GGUFValueType | None]:
+    """The value, its type, and for an array that of its items."""
     if isinstance(value, str):
-        return struct.pack("<I", STRING) + _text(value)
+        return value, GGUFValueType.STRING, None
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_text, value))
+        return value, GGUFValueType.ARRAY, GGUFValueType.STRING
     array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else _narrowed(value)
     kind = _VALUE_TYPES[array.dtype]
-    prefix = struct.pack("<IIQ", ARRAY, kind, array.size) if array.ndim else struct.pack("<I", kind)
-    return prefix + array.tobytes()
+    return (array.ravel().tolist(), GGUFValueType.ARRAY, kind) if array.ndim else (array.item(), kind, None)
 
 
 def _narrowed(value: Any) -> NDArray[Any]:
