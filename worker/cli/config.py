@@ -1,11 +1,14 @@
-"""The settings file. An option with a `HALOQ_*` variable is a setting: flag, then variable, then file."""
+"""The settings file. An option with a `HALOQ_*` variable is a setting: flag, then variable, then file.
+
+Typer applies that order. pydantic-settings would add 160 ms to every start, which now takes 150.
+"""
 
 import os
 from pathlib import Path
 from typing import Any
 
 from haloq.api.wire.errors import HaloqError, NewerFormatError
-from haloq.worker.files.folders import box_redis_url
+from haloq.worker.files.folders import box_redis_url, settings_file
 
 FORMAT_VERSION = 1
 _PREFIX = "HALOQ_"
@@ -50,7 +53,7 @@ class SettingsFile:
 
 def read_settings_file() -> SettingsFile:
     """Also puts the folders that it names into the environment."""
-    path = _settings_path()
+    path = settings_file()
     values = _read(path) if path else {}
     for folder in _FOLDERS:
         variable, value = _PREFIX + folder.upper(), _single(folder, values.get(folder, ""))
@@ -59,13 +62,6 @@ def read_settings_file() -> SettingsFile:
     if url := box_redis_url():
         values.setdefault("redis", url)
     return SettingsFile(path, values)
-
-
-def _settings_path() -> Path | None:
-    if chosen := os.environ.get("HALOQ_CONFIG"):
-        return Path(chosen).expanduser()
-    usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "haloq" / "config.toml"
-    return usual if usual.is_file() else None
 
 
 def _read(path: Path) -> _Values:

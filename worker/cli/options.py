@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from haloq.api.wire.errors import HaloqError
-from haloq.worker.cli.units import parse_size
 from haloq.worker.settings import EngineSettings
+from haloq.worker.units import parse_size
 
 if TYPE_CHECKING:
     from haloq.worker.files.gguf import GgufFile

@@ -1,26 +1,30 @@
 """Progress and summaries, on standard error."""
 
-import shutil
 import sys
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from haloq.api.wire.flags import MEANINGS
 from haloq.api.wire.status import Counts, Prefill, Worker
 from haloq.worker.cli.terminal import say
-from haloq.worker.cli.units import format_duration
+from haloq.worker.units import format_duration
 
+if TYPE_CHECKING:
+    from haloq.worker.files.progress import ProgressBar
+
+_BAR = "{percentage:3.0f}%|{bar:10}| {desc}"
 _RATE_SECONDS = 20.0
 _LOG_SECONDS = 10.0
 
 
 class Progress:
-    """One line that is redrawn on a terminal. A log gets it now and then."""
+    """A bar on a terminal. A log gets its text now and then."""
 
     def __init__(self) -> None:
-        self._redraws = sys.stderr.isatty()
+        self._on_terminal = sys.stderr.isatty()
+        self._bar: ProgressBar | None = None
         self._began = self._shown_at = time.monotonic()
         self._shown_done: int | None = None
         self._samples: deque[tuple[float, int, int]] = deque()
@@ -63,13 +67,8 @@ class Progress:
         if seconds_left is not None:
             parts.append(f"{format_duration(seconds_left)} left")
         line = ", ".join(parts)
-        if self._redraws:
-            print(
-                "\r\x1b[K" + line[: shutil.get_terminal_size().columns - 1],
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
+        if self._on_terminal:
+            self._draw(counts.done, total, line)
             return
         # A log hears of each new count at first, and less often as the hours go by.
         quiet_seconds = min(max((now - self._began) / 20, 1.0), 60.0)
@@ -96,9 +95,18 @@ class Progress:
             return 0.0, 0.0
         return (prompt - prompt_then) / (now - then), (output - output_then) / (now - then)
 
+    def _draw(self, done: int, total: int, text: str) -> None:
+        if self._bar is None:
+            from haloq.worker.files.progress import ProgressBar
+
+            self._bar = ProgressBar(bar_format=_BAR, leave=False, dynamic_ncols=True)
+        self._bar.n, self._bar.total = done, max(total, done, 1)
+        self._bar.set_description_str(text)
+
     def _erase(self) -> None:
-        if self._redraws:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
 
 
 def prefill_text(prefill: Prefill) -> str:

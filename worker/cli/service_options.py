@@ -9,9 +9,9 @@ import typer
 
 from haloq.worker.cli.options import setting
 from haloq.worker.cli.terminal import say
-from haloq.worker.cli.units import parse_duration, parse_size
 from haloq.worker.files.folders import home_folder
 from haloq.worker.settings import EngineSettings
+from haloq.worker.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
     from haloq.api.http.webhooks import Webhook

@@ -12,7 +12,7 @@ from haloq.api.store.leases import live_workers
 from haloq.api.wire.status import Batch, Worker
 from haloq.worker.cli.progress import prefill_text, summary
 from haloq.worker.cli.terminal import printable
-from haloq.worker.cli.units import format_duration
+from haloq.worker.units import format_duration, format_size
 
 LISTED_BATCHES = 20
 # The public ones, which are the same in Python and in JSON.
@@ -92,7 +92,7 @@ def _worker_line(worker: Worker) -> str:
         rates = worker.prompt_tokens_per_second, worker.output_tokens_per_second
         parts.append(f"{rates[0]:,.0f} prompt and {rates[1]:,.1f} output tokens/s")
     if worker.headroom_bytes is not None:
-        parts.append(f"{worker.headroom_bytes / 2**30:,.1f} GiB free")
+        parts.append(f"{format_size(worker.headroom_bytes)} free")
     if len(worker.models) > 1 and worker.has_model:
         parts.append(f"now on {worker.model}")
     parts.append(f"serves {' | '.join(worker.names)}")

@@ -16,14 +16,17 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from haloq.worker.errors import ModelError
 from haloq.worker.files.locks import taking_turns
-from haloq.worker.files.progress import Progress
+from haloq.worker.files.progress import ProgressBar
+from haloq.worker.units import format_size
 
 TIMEOUT_SECONDS = 30
 # The base class of the client's HTTP library, whichever that is.
 TRANSFER_ERRORS = (errors.HTTPError, OSError)  # type: ignore[attr-defined]
 
 _RANGE_BYTES = 2**30
-_RETRY_SECONDS = (0, 1, 2, 4, 8, 15, 30)  # after each attempt in a row that brought nothing
+# After each attempt in a row that brought nothing. A retry library counts calls, and here every byte that
+# arrives starts the count again.
+_RETRY_SECONDS = (0, 1, 2, 4, 8, 15, 30)
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _log = logging.getLogger(__name__)
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
@@ -82,14 +85,14 @@ class Download(NamedTuple):
         with self.partial.open("a+b") as file:
             file.seek(0)
             held_bytes = self.partial.stat().st_size
-            with Progress(
+            with ProgressBar(
                 desc=f"Checking {self.name}", total=held_bytes, unit="B", hidden=not held_bytes
             ) as bar:
                 while chunk := file.read(2**22):
                     digest.update(chunk)
                     bar.update(len(chunk))
             with (
-                Progress(desc=self.name, total=self.nbytes, initial=held_bytes, unit="B") as bar,
+                ProgressBar(desc=self.name, total=self.nbytes, initial=held_bytes, unit="B") as bar,
                 closing(read_ranges(self.url, held_bytes, _RANGE_BYTES, self.nbytes)) as chunks,
             ):
                 for chunk in chunks:
@@ -105,8 +108,8 @@ def require_room(folder: Path, nbytes: int, purpose: str, variable: str) -> None
     folder.mkdir(parents=True, exist_ok=True)
     if nbytes > (free_bytes := shutil.disk_usage(folder).free):
         raise ModelError(
-            f"{purpose} needs {nbytes / 2**30:,.2f} GiB more, but the disk of {folder} has only "
-            f"{free_bytes / 2**30:,.2f} GiB free. Make room, or set {variable} to a folder on another disk."
+            f"{purpose} needs {format_size(nbytes, round_up=True)} more, but the disk of {folder} has only "
+            f"{format_size(free_bytes)} free. Make room, or set {variable} to a folder on another disk."
         )
 
 

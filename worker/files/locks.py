@@ -10,6 +10,7 @@ from pathlib import Path
 
 def lock_now(path: Path) -> int:
     """Returns the descriptor that holds the lock. Raises `BlockingIOError` if another has it."""
+    # Not filelock: this locks folders and devices, which it would try to open for writing.
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -22,11 +23,13 @@ def lock_now(path: Path) -> int:
 @contextmanager
 def taking_turns(path: Path, task: str) -> Iterator[None]:
     """Says so if it has to wait. `task` reads like "downloads model.gguf"."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print(f"Waiting for another process that {task}", file=sys.stderr)
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    from filelock import FileLock, Timeout  # the hub's client takes the same locks with it
+
+    lock = FileLock(path)
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        print(f"Waiting for another process that {task}", file=sys.stderr)
+        held = lock.acquire()
+    with held:
         yield

@@ -63,7 +63,8 @@ def _write_header(path: Path, metadata: Mapping[str, Any], tensors: Sequence[New
     writer = GGUFWriter(path, arch="")  # the metadata names it, except in the later parts of a split model
     writer.data_alignment = alignment = int(metadata.get("general.alignment", DEFAULT_ALIGNMENT))
     for key, value in metadata.items():
-        writer.add_key_value(key, *_typed(value))
+        if not (isinstance(value, list) and not value):  # as the package's `add_array` does
+            writer.add_key_value(key, *_typed(value))
     for tensor in tensors:
         # The package lacks names for the newest types, but writes any number.
         type_id = cast(GGMLQuantizationType, TENSOR_TYPES[tensor.type].id)

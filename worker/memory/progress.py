@@ -4,8 +4,8 @@ import logging
 import time
 from collections.abc import Callable
 
-from haloq.worker.memory.admission.plan import format_size
 from haloq.worker.memory.counters import Counters
+from haloq.worker.units import format_size
 
 log = logging.getLogger(__name__)
 

@@ -236,7 +236,7 @@ def test_a_damaged_download_is_refused_and_not_kept(hub):
 def test_a_disk_without_room_is_refused_before_the_download(hub):
     hub.publish()
     hub.claimed_bytes = 2**50
-    with pytest.raises(ModelError, match=r"needs 1,048,576\.00 GiB more.*HF_HOME"):
+    with pytest.raises(ModelError, match=r"needs 1048576GiB more.*HF_HOME"):
         hub.resolve()
     assert hub.sent_bytes <= 2**20
 

@@ -37,7 +37,7 @@ def test_the_golden_v41_model_has_its_documented_sizes():
     )
     assert (layout.window, layout.index_heads, layout.index_head_size, layout.index_top_k) == (16, 24, 64, 32)
     assert [layout.kv_source(layer) for layer in range(2, 10)] == [2, 2, 4, 4, 6, 6, 6, 6]
-    assert [layout.index_source(layer) for layer in range(2, 10)] == [2, 2, 4, 4, 6, 6, 8, 8]
+    assert layout.index_sources == (2, 4, 6, 8)
     assert (layout.candidate_layer, layout.candidate_blocks, layout.candidate_block_size) == (6, 12, 8)
     assert (list(layout.engram.tables), layout.engram.hash_heads, layout.engram.columns) == ([1, 4], 2, 6)
 

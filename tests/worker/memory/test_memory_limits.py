@@ -9,8 +9,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from haloq.worker.cli.units import parse_size
 from haloq.worker.memory.admission.watch import CALM_SECONDS
+from haloq.worker.units import parse_size
 from support.machine import GIB, MIB
 from support.measured_batch import batch_command
 from support.memory_cap import memory_cap

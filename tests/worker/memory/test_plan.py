@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from haloq.worker.cli.units import parse_size
 from haloq.worker.engine.loading import workspace_bytes
 from haloq.worker.errors import AdmissionError
 from haloq.worker.files.gguf import open_gguf
@@ -18,6 +17,7 @@ from haloq.worker.memory.admission.planner import plan
 from haloq.worker.memory.admission.reading import Reading
 from haloq.worker.models.families import needs_of, read_layout
 from haloq.worker.settings import EngineSettings
+from haloq.worker.units import parse_size
 from support.machine import GIB, MIB
 from support.models import real_header, v4_mixed_header
 from support.simulation import needs_with_vision

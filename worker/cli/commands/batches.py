@@ -11,7 +11,7 @@ from haloq.worker.cli.options import AsJson
 from haloq.worker.cli.service_options import Keep, Priority, RedisUrl, warn_about
 from haloq.worker.cli.source_options import AsCsv, SourceOptions
 from haloq.worker.cli.terminal import drop_standard_output, say
-from haloq.worker.cli.units import parse_duration
+from haloq.worker.units import parse_duration
 
 if TYPE_CHECKING:
     from haloq.api.client import Client

@@ -11,7 +11,7 @@ from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import Context, Model, Vision, model_path, vision_path
 from haloq.worker.cli.source_options import SourceOptions
 from haloq.worker.cli.terminal import printable
-from haloq.worker.cli.units import format_duration
+from haloq.worker.units import format_duration
 
 if TYPE_CHECKING:
     from haloq.api.wire.source import BadLine, Request

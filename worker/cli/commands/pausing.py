@@ -9,7 +9,7 @@ import typer
 from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.service_options import RedisUrl
 from haloq.worker.cli.terminal import say
-from haloq.worker.cli.units import parse_duration
+from haloq.worker.units import parse_duration
 
 if TYPE_CHECKING:
     from haloq.api.client import Client

@@ -14,7 +14,7 @@ from haloq.worker.cli.options import EngineOptions, require_engine
 from haloq.worker.cli.service_options import CheckpointOptions, model_names
 from haloq.worker.cli.source_options import AsCsv, SourceOptions
 from haloq.worker.cli.terminal import say
-from haloq.worker.cli.units import format_duration
+from haloq.worker.units import format_duration
 
 if TYPE_CHECKING:
     from haloq.worker.cli.progress import Progress

@@ -18,7 +18,7 @@ from haloq.worker.cli.options import AsJson
 from haloq.worker.cli.service_options import Priority, RedisUrl, WebhookOptions, warn_about
 from haloq.worker.cli.source_options import SourceOptions
 from haloq.worker.cli.terminal import printable, say
-from haloq.worker.cli.units import parse_duration
+from haloq.worker.units import parse_duration
 
 if TYPE_CHECKING:
     from haloq.api.schedules.schedule import Firing, ScheduleState

@@ -13,8 +13,8 @@ from haloq.api.wire.errors import HaloqError
 from haloq.worker.cli.option_groups import with_option_groups
 from haloq.worker.cli.options import require_engine, setting
 from haloq.worker.cli.service_options import Keep, WebhookOptions, warn_about
-from haloq.worker.cli.units import parse_duration, parse_size
 from haloq.worker.files.folders import box_redis_url, home_folder, results_folder
+from haloq.worker.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
     from socket import socket

@@ -17,8 +17,8 @@ from haloq.worker.cli.service_options import (
     model_names,
     warn_about,
 )
-from haloq.worker.cli.units import parse_duration
 from haloq.worker.settings import EngineSettings
+from haloq.worker.units import parse_duration
 
 if TYPE_CHECKING:
     from haloq.worker.service.hours import Hours

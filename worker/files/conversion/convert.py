@@ -18,7 +18,7 @@ from haloq.worker.files.layouts.base import TensorSpec
 from haloq.worker.files.layouts.keys import metadata_of
 from haloq.worker.files.layouts.llama import llama_keys
 from haloq.worker.files.layouts.vision import SmolVision, companion_path
-from haloq.worker.files.progress import Progress
+from haloq.worker.files.progress import ProgressBar
 from haloq.worker.files.writer import NewTensor, write_gguf
 
 _STORED_NAMES = {
@@ -67,7 +67,9 @@ def convert(folder: Path, target: Path, name: str, header_only: bool = False) ->
         rope_freqs = config.rope_freqs()
 
     total = sum(math.prod(each.spec.shape) for each in planned)
-    with Progress(desc=f"Converting {name} to Q8_0", total=total, unit=" weights", hidden=header_only) as bar:
+    with ProgressBar(
+        desc=f"Converting {name} to Q8_0", total=total, unit=" weights", hidden=header_only
+    ) as bar:
 
         def new(each: _Planned, file_name: str) -> NewTensor:
             source = stored.get(each.stored_name)

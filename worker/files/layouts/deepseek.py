@@ -56,10 +56,6 @@ class DeepseekLayout(RotaryLayout):
         """Whose global entries a layer with a ratio above 0 reads."""
         return max(source for source in self.kv_sources if source <= layer)
 
-    def index_source(self, layer: int) -> int:
-        """Whose selection a V4.1 layer with a ratio above 0 uses."""
-        return max(source for source in self.index_sources if source <= layer)
-
     def tensor_specs(self) -> Iterator[TensorSpec]:
         yield TensorSpec("token_embd", (self.width, self.vocabulary))
         yield TensorSpec("output_norm", (self.width,))

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from haloq.worker.errors import AdmissionError
 from haloq.worker.memory.admission.limits import available_for, ceilings, remedy_for
-from haloq.worker.memory.admission.plan import LIMIT_NAMES, HostPool, Plan, format_size
+from haloq.worker.memory.admission.plan import LIMIT_NAMES, HostPool, Plan
 from haloq.worker.memory.admission.reading import Reading
 from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.memory.experts.policy import passing_slots
+from haloq.worker.units import format_size
 
 
 def with_host_pool(

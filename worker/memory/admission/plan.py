@@ -78,12 +78,3 @@ class Plan:
             items=self.host.items,
             host=None,
         )
-
-
-def format_size(nbytes: int, round_up: bool = False) -> str:
-    """Rounds one way, so that the least or the most that fits still fits when it is typed back."""
-    for unit, scale, least in (("GiB", 2**30, 4), ("MiB", 2**20, 1), ("KiB", 2**10, 1)):
-        if nbytes >= least * scale:
-            hundredths = -(-nbytes * 100 // scale) if round_up else nbytes * 100 // scale
-            return f"{hundredths / 100:.2f}".rstrip("0").rstrip(".") + unit
-    return f"{nbytes}B"

@@ -7,7 +7,7 @@ from haloq.worker.errors import AdmissionError
 from haloq.worker.files.layouts.base import Layout
 from haloq.worker.memory.admission.host_pool import with_host_pool
 from haloq.worker.memory.admission.limits import available_for, card_ceiling, ceilings, remedy_for
-from haloq.worker.memory.admission.plan import LIMIT_NAMES, Plan, format_size
+from haloq.worker.memory.admission.plan import LIMIT_NAMES, Plan
 from haloq.worker.memory.admission.reading import Reading
 from haloq.worker.memory.experts.arena import STAGING_SLOTS
 from haloq.worker.memory.experts.geometry import Geometry
@@ -19,6 +19,7 @@ from haloq.worker.settings import (
     EngineSettings,
     answers_room_bytes,
 )
+from haloq.worker.units import format_size
 
 # The defaults come from tests/benchmarks/simulation.py.
 _CPU_SEQUENCES = 64

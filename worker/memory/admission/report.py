@@ -1,6 +1,7 @@
 """A plan as a table."""
 
-from haloq.worker.memory.admission.plan import LIMIT_NAMES, Plan, format_size
+from haloq.worker.memory.admission.plan import LIMIT_NAMES, Plan
+from haloq.worker.units import format_size
 
 
 def describe(plan: Plan) -> str:

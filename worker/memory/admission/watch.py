@@ -8,8 +8,9 @@ from pathlib import Path
 
 from haloq.monitoring import host
 from haloq.worker.devices.choice import Gpu
-from haloq.worker.memory.admission.plan import Plan, format_size
+from haloq.worker.memory.admission.plan import Plan
 from haloq.worker.memory.admission.reading import Reading, read_memory
+from haloq.worker.units import format_size
 
 log = logging.getLogger(__name__)
 

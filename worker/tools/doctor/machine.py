@@ -15,9 +15,9 @@ from haloq.native import BUILD, CpuBackend
 from haloq.worker.devices.arena import lockable_bytes, swap_bytes
 from haloq.worker.devices.device import AmdGpu
 from haloq.worker.devices.nvidia import NvidiaGpu
-from haloq.worker.memory.admission.plan import format_size
 from haloq.worker.memory.disk import WEIGHT_THREADS, finish, host_buffer, open_reader
 from haloq.worker.tools.doctor.finding import Finding
+from haloq.worker.units import format_size
 
 _LEAST_KERNEL = (6, 18, 4)
 _LARGEST_CARVE_OUT_BYTES = 4 * 2**30

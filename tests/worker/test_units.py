@@ -1,7 +1,7 @@
 import pytest
 
 from haloq.api.wire.errors import HaloqError
-from haloq.worker.cli.units import format_duration, parse_duration, parse_size
+from haloq.worker.units import format_duration, parse_duration, parse_size
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ def test_what_is_no_size_is_refused_with_an_example(text):
 def test_durations():
     assert [parse_duration(text) for text in ("90", "0.5s", "10m", "7d")] == [90, 0.5, 600, 604_800]
     assert [format_duration(seconds) for seconds in (3.14, 59.99, 7260)] == [
-        "3.1 s",
-        "1 min 0 s",
-        "2 h 1 min",
+        "3.1 seconds",
+        "1 minute",
+        "2 hours and 1 minute",
     ]

@@ -1,4 +1,7 @@
-"""Sizes and durations as people write them."""
+"""Sizes and durations as people write them.
+
+Sizes are ours because `G` has always counted in 1024s here, where pydantic and humanfriendly count in 1000s.
+"""
 
 import re
 
@@ -23,13 +26,21 @@ def parse_duration(text: str) -> float:
     return _parse(text, _SECONDS, "a duration: write it like 90s, 10m, 12h or 7d")
 
 
+def format_size(nbytes: int, round_up: bool = False) -> str:
+    """Rounds one way, so that the least or the most that fits still fits when it is typed back."""
+    for unit, scale, least in (("GiB", 2**30, 4), ("MiB", 2**20, 1), ("KiB", 2**10, 1)):
+        if nbytes >= least * scale:
+            hundredths = -(-nbytes * 100 // scale) if round_up else nbytes * 100 // scale
+            return f"{hundredths / 100:.2f}".rstrip("0").rstrip(".") + unit
+    return f"{nbytes}B"
+
+
 def format_duration(seconds: float) -> str:
-    if seconds < 59.95:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes < 60:
-        return f"{minutes} min {rest} s"
-    return f"{minutes // 60} h {minutes % 60} min"
+    from humanize import precisedelta
+
+    if seconds < 60:
+        return precisedelta(seconds, format="%.1f")
+    return precisedelta(round(seconds) if seconds < 3600 else round(seconds / 60) * 60)
 
 
 def _parse(text: str, units: dict[str, int], kind: str) -> float:
