@@ -3,16 +3,19 @@ fast, and reaches every code."""
 
 import zlib
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from haloq.native import CpuBackend, Type
 from haloq.worker.files.layouts.engram import PACKED_ROW_BYTES, PACKED_ROW_VALUES
-from haloq.worker.files.tensor_types import TENSOR_TYPES
+from haloq.worker.files.tensor_types import FLOAT_TYPES, TENSOR_TYPES
 
 _CHUNK_VALUES = 2**22
 _POOL_VALUES = 2**16
+_CANDIDATE_BLOCKS, _POOL_BLOCKS = 2**16, 2**8
 
 
 class _Scales(NamedTuple):
@@ -22,6 +25,7 @@ class _Scales(NamedTuple):
     signed: bool = False  # the codes lean one way, so half of the scales are negative
 
 
+# A type needs no entry. With one, its blocks are all different, where otherwise they repeat.
 _SCALES = {
     "Q8_0": _Scales(73.9),
     "Q4_0": _Scales(4.64, signed=True),
@@ -59,10 +63,34 @@ def random_values(
         chunk = min(_CHUNK_VALUES, count - start)
         if type_name in _SCALES:
             yield _random_blocks(random, type_name, chunk, deviation)
-            continue
-        # Picking from a pool is several times faster than drawing and rounding each value.
-        pool = encode_floats(random.normal(mean, deviation, min(chunk, _POOL_VALUES)), type_name)
-        yield pool if chunk <= _POOL_VALUES else pool.take(_random_bytes(random, 2 * chunk).view(np.uint16))
+        elif type_name not in FLOAT_TYPES:
+            yield sifted_blocks(random, type_name, chunk, deviation)
+        else:
+            # Picking from a pool is several times faster than drawing and rounding each value.
+            pool = encode_floats(random.normal(mean, deviation, min(chunk, _POOL_VALUES)), type_name)
+            yield pool if len(pool) == chunk else pool.take(_random_bytes(random, 2 * chunk).view(np.uint16))
+
+
+def sifted_blocks(random: np.random.Generator, type_name: str, count: int, deviation: float) -> NDArray[Any]:
+    """For a type of any layout: those blocks of random bytes whose values come nearest to the deviation."""
+    blocks, sizes = _candidates(type_name)
+    with np.errstate(all="ignore"):
+        nearest = np.abs(np.log(sizes / deviation)).argsort(kind="stable")[:_POOL_BLOCKS]  # NaN comes last
+    return blocks[random.choice(nearest, count // TENSOR_TYPES[type_name].block_values)].ravel()
+
+
+@cache
+def _candidates(type_name: str) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+    """Blocks of random bytes, and the root mean square of each one's values."""
+    kind, backend = TENSOR_TYPES[type_name], CpuBackend(1, True)
+    data = _random_bytes(generator_for(0, type_name), _CANDIDATE_BLOCKS * kind.block_bytes)
+    shape = _CANDIDATE_BLOCKS, kind.block_values
+    blocks = backend.allocate(data.nbytes).view(Type[type_name], *shape)
+    values = backend.allocate(4 * shape[0] * shape[1]).view(Type.F32, *shape)
+    backend.upload(blocks, data)
+    backend.gather(values, blocks, None)
+    with np.errstate(all="ignore"):
+        return data.reshape(-1, kind.block_bytes), np.sqrt(np.square(backend.download(values)).mean(axis=1))
 
 
 def encode_floats(values: NDArray[Any], type_name: str) -> NDArray[Any]:

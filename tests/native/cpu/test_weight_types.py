@@ -5,7 +5,8 @@ import pytest
 
 from haloq.native import CpuBackend
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.files.values import read_floats
+from haloq.worker.files.random_blocks import sifted_blocks
+from haloq.worker.files.values import decode, read_floats
 from haloq.worker.files.writer import NewTensor, write_gguf
 from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.models.families import read_layout
@@ -19,6 +20,12 @@ from support.weight_types import check_any_blocks
 def test_any_block_has_the_values_that_gguf_gives_it(type):
     for name in CpuBackend.instruction_sets():
         check_any_blocks(CpuBackend(1, True, name), type)
+
+
+@pytest.mark.parametrize("name", ["Q4_1", "Q6_K", "MXFP4"])
+def test_random_weights_need_no_knowledge_of_a_type(name):
+    values = decode(sifted_blocks(np.random.default_rng(0), name, 2**18, 0.05).tobytes(), name)
+    assert values.std() == pytest.approx(0.05, rel=0.2) and abs(values.mean()) < 0.005
 
 
 @pytest.fixture(scope="module")
