@@ -1,5 +1,6 @@
 """Progress and summaries, on standard error."""
 
+import shutil
 import sys
 import time
 from collections import deque
@@ -96,11 +97,13 @@ class Progress:
         return (prompt - prompt_then) / (now - then), (output - output_then) / (now - then)
 
     def _draw(self, done: int, total: int, text: str) -> None:
+        # tqdm would draw nothing on a terminal that reports no size.
+        columns, lines = shutil.get_terminal_size()
         if self._bar is None:
             from haloq.worker.files.progress import ProgressBar
 
-            self._bar = ProgressBar(bar_format=_BAR, leave=False, dynamic_ncols=True)
-        self._bar.n, self._bar.total = done, max(total, done, 1)
+            self._bar = ProgressBar(bar_format=_BAR, leave=False, ncols=columns - 1, nrows=lines)
+        self._bar.n, self._bar.total, self._bar.ncols = done, max(total, done, 1), columns - 1
         self._bar.set_description_str(text)
 
     def _erase(self) -> None:
