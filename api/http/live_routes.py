@@ -19,7 +19,13 @@ from haloq.api.sources.jsonl import checked_body
 from haloq.api.store.connection import Connection
 from haloq.api.store.leases import live_workers
 from haloq.api.store.live import LiveCall
-from haloq.api.wire.bodies import parse_body
+from haloq.api.wire.bodies import (
+    DEFAULT_COMPLETION_TOKENS,
+    MOST_ANSWER_LOGPROBS,
+    Body,
+    CompletionBody,
+    parse_body,
+)
 from haloq.api.wire.endpoints import COMPLETIONS_URL, RESPONSES_URL, Json
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.fields import invalid
@@ -53,7 +59,9 @@ def live_routes(settings: ServerSettings, connection: Connection) -> APIRouter:
             body, remarks = files.read(body)
         streamed, with_usage = _take_stream_fields(body)
         bodies = _one_for_each_prompt(body) if url == COMPLETIONS_URL else [body]
-        choices = [parse_body(url, each).n for each in bodies][-1]
+        parsed = [parse_body(url, each) for each in bodies][-1]
+        _require_bounded(parsed, len(bodies))
+        choices = parsed.n
         model = body.get("model") or ""
 
         def check_workers() -> None:
@@ -94,6 +102,18 @@ def _take_stream_fields(body: Json) -> tuple[bool, bool]:
     if not isinstance(options, dict):
         raise invalid("stream_options", "should be an object")
     return bool(streamed), bool(options.get("include_usage"))
+
+
+def _require_bounded(body: Body, prompts: int) -> None:
+    """The answers to a list of prompts are one response, so they share one request's limit."""
+    if prompts > 1 and isinstance(body, CompletionBody) and body.logprobs is not None:
+        count = prompts * body.n * (body.token_limit or DEFAULT_COMPLETION_TOKENS) * (body.logprobs + 1)
+        if count > MOST_ANSWER_LOGPROBS:
+            raise invalid(
+                "logprobs",
+                f"the answers could have {count} log-probabilities, and a call may have "
+                f"{MOST_ANSWER_LOGPROBS}; send fewer prompts at once, or a batch",
+            )
 
 
 def _one_for_each_prompt(body: Json) -> list[Json]:

@@ -19,6 +19,8 @@ def _whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
+MOST_ANSWER_LOGPROBS = 2**19
 _MOST_PROMPT_IDS = 2**20
 _Whole = BeforeValidator(_whole_number)
 _TokenLimit = Annotated[int, Field(ge=1), _Whole]

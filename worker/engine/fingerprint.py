@@ -9,7 +9,7 @@ import haloq.api.wire
 import haloq.worker
 from haloq.native import BUILD
 from haloq.worker.devices.choice import choose_backend
-from haloq.worker.files.gguf import GgufFile, open_gguf
+from haloq.worker.files.gguf import WHOLE_DIGEST_BYTES, GgufFile, open_gguf
 from haloq.worker.files.layouts.vision import companion_path, open_vision
 from haloq.worker.files.parts import model_paths
 from haloq.worker.settings import EngineSettings
@@ -48,8 +48,16 @@ def weight_files(settings: EngineSettings) -> list[Path]:
 
 
 def file_times(settings: EngineSettings) -> list[int]:
-    """When each file of weights was written. A fingerprint only samples them, so these stand for the rest."""
+    """When each file of weights was written."""
     return [path.stat().st_mtime_ns for path in weight_files(settings)]
+
+
+def file_versions(settings: EngineSettings) -> list[int]:
+    """For whatever outlasts the engine. These stand for the weights that a fingerprint only samples."""
+    statuses = [path.stat() for path in weight_files(settings)]
+    is_sampled = sum(status.st_size for status in statuses) > WHOLE_DIGEST_BYTES
+    # A writer can put the time of modification back, but not the time of change.
+    return [status.st_ctime_ns if is_sampled else status.st_mtime_ns for status in statuses]
 
 
 @cache

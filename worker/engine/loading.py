@@ -15,7 +15,7 @@ from haloq.worker.engine.admission import Admission
 from haloq.worker.engine.checkpoint_files import CheckpointFiles
 from haloq.worker.engine.checkpoints import Checkpoints
 from haloq.worker.engine.engine import Engine, NestedSteps
-from haloq.worker.engine.fingerprint import file_times, fingerprint_of, weight_files
+from haloq.worker.engine.fingerprint import file_versions, fingerprint_of, weight_files
 from haloq.worker.engine.footprint import Footprint
 from haloq.worker.engine.scheduler import Scheduler
 from haloq.worker.errors import BackendError
@@ -108,7 +108,7 @@ def open_engine(
     fingerprint = fingerprint_of(digest, vision_file, choice.arithmetic, settings.exact)
     checkpoints = None
     if settings.checkpoint_folder:
-        origin = f"{fingerprint} {file_times(settings)}"
+        origin = f"{fingerprint} {file_versions(settings)}"
         files = CheckpointFiles(settings.checkpoint_folder, settings.checkpoint_bytes, origin)
         checkpoints = Checkpoints(files, backend, footprint.pages, needs.state, settings.checkpoint_seconds)
     pool = PagePool(needs.state, footprint.pages)

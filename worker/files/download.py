@@ -143,6 +143,9 @@ def read_ranges(
             delay = next(delays, None)
             if delay is None or not _may_pass(error):
                 raise
+            if delay:  # one break that is mended at once is no news
+                reason = next(iter(str(error).strip().splitlines()), type(error).__name__).partition("?")[0]
+                _log.warning("The download has stalled: %s. Trying again in %d s.", reason.rstrip("."), delay)
             time.sleep(delay)
 
 

@@ -16,7 +16,7 @@ from haloq.worker.files.parts import part_paths, piece_paths
 
 __all__ = ["GgufFile", "TensorInfo", "open_gguf", "read_tensor_bytes"]
 
-_WHOLE_DIGEST_BYTES = 64 * 2**20
+WHOLE_DIGEST_BYTES = 64 * 2**20
 _DIGEST_SAMPLES = 4096
 _SAMPLE_BYTES = 1024
 _SLOW_HEADER_BYTES = 2**18
@@ -89,7 +89,7 @@ class GgufFile:
     def digest(self) -> str:
         """Covers the header and the weights: all of a small model, samples of each tensor of a large one."""
         digest = hashlib.sha256()
-        whole = sum(tensor.nbytes for tensor in self.tensors.values()) <= _WHOLE_DIGEST_BYTES
+        whole = sum(tensor.nbytes for tensor in self.tensors.values()) <= WHOLE_DIGEST_BYTES
         samples = None if whole else max(3, _DIGEST_SAMPLES // len(self.tensors))
         for header in self._headers:
             digest.update(header.digest)

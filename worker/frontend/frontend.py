@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.api.wire.bodies import ChatBody, CompletionBody, parse_body
+from haloq.api.wire.bodies import (
+    DEFAULT_COMPLETION_TOKENS,
+    MOST_ANSWER_LOGPROBS,
+    ChatBody,
+    CompletionBody,
+    parse_body,
+)
 from haloq.api.wire.endpoints import endpoint_at
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.fields import invalid, unsupported
@@ -39,7 +45,6 @@ from haloq.worker.settings import DEFAULT_ANSWER_TOKENS, LARGEST_DEFAULT_CONTEXT
 if TYPE_CHECKING:
     from haloq.worker.frontend.images.prompts import ImagePrompts
 
-DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
 DEFAULT_THINKING_TOKENS = 8192
 # A text past both of these is refused unread.
 _MOST_CHARACTERS = 1_000_000
@@ -48,7 +53,6 @@ _USUAL_CHARACTERS_A_TOKEN = 4
 _SAFE_CHARACTERS = 2**16  # a longer text is counted before its tokens are kept
 _MOST_PROMPT_LOGPROBS = 2**17
 _MOST_ECHOED_TOKENS = 2**20
-_MOST_ANSWER_LOGPROBS = 2**19
 _MOST_ANSWER_TOKENS = 2**21  # of all the answers to one request
 
 
@@ -291,10 +295,10 @@ def _require_bounded(request: ChatBody | CompletionBody, max_tokens: int, altern
         raise invalid(
             "n", f"the answers could have {tokens} tokens, and the limit is {_MOST_ANSWER_TOKENS} in all"
         )
-    if alternatives is not None and (count := tokens * (alternatives + 1)) > _MOST_ANSWER_LOGPROBS:
+    if alternatives is not None and (count := tokens * (alternatives + 1)) > MOST_ANSWER_LOGPROBS:
         raise invalid(
             "top_logprobs" if isinstance(request, ChatBody) and alternatives else "logprobs",
-            f"the answers could have {count} log-probabilities, and the limit is {_MOST_ANSWER_LOGPROBS}; "
+            f"the answers could have {count} log-probabilities, and the limit is {MOST_ANSWER_LOGPROBS}; "
             "ask for fewer alternatives or answers, or lower max_tokens",
         )
 

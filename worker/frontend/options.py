@@ -26,9 +26,7 @@ def with_options(reply: Reply, request: ChatBody | CompletionBody) -> Reply:
 def warnings_about(request: ChatBody | CompletionBody, tokenizer: Tokenizer) -> list[str]:
     """Where a request runs, but perhaps not as its sender meant."""
     if isinstance(request, ChatBody):
-        if request.verbosity == "medium":
-            return []
-        return ["verbosity has no effect on this model; ask for the length that you want in the prompt"]
+        return _about_chat(request, tokenizer)
     is_plain_text = isinstance(request.prompt, str) and "parse_special" not in request.model_fields_set
     if marker := is_plain_text and tokenizer.spelt_marker(str(request.prompt)):
         return [
@@ -36,6 +34,22 @@ def warnings_about(request: ChatBody | CompletionBody, tokenizer: Tokenizer) -> 
             'If you applied the chat template yourself, send "parse_special": true'
         ]
     return []
+
+
+def _about_chat(request: ChatBody, tokenizer: Tokenizer) -> list[str]:
+    found = []
+    if request.verbosity != "medium":
+        found.append("verbosity has no effect on this model; ask for the length that you want in the prompt")
+    # A document may well mention a marker, but a templated prompt begins with one.
+    openings = (
+        part.text or "" for each in request.messages if each.role == "user" for part in each.content[:1]
+    )
+    if marker := next(filter(None, map(tokenizer.opening_marker, openings)), None):
+        found.append(
+            f"a message begins with the marker {marker}, which is taken as plain text. If you applied the "
+            'chat template yourself, send it to /v1/completions with "parse_special": true'
+        )
+    return found
 
 
 def _grammar_of(pattern: Pattern) -> str:

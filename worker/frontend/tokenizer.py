@@ -23,6 +23,7 @@ from haloq.worker.frontend.sentencepiece import SentencePiece
 # Of the tokens that a model's makers added, these are markers and the others are words.
 _MARKUP = re.compile(r"[<\[|｜]")
 _SAMPLE_CHARACTERS = 2**15
+_LONGEST_OPENING = 256
 # Files often name only one of the tokens that end a turn.
 _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>")
 
@@ -86,6 +87,10 @@ class Tokenizer:
     def spelt_marker(self, text: str) -> str | None:
         """The first marker that a text spells."""
         return found[0] if (found := self._any_marker.search(text)) else None
+
+    def opening_marker(self, text: str) -> str | None:
+        """The marker that a text begins with."""
+        return found[0] if (found := self._any_marker.match(text[:_LONGEST_OPENING].lstrip())) else None
 
     def with_markers(self, text: str) -> list[str | Marker]:
         """For a sender who says that the markers in a text are meant as such."""

@@ -106,6 +106,12 @@ def test_a_call_that_no_worker_can_take_gets_503(api, worker):
     assert not api.models.list().data
 
 
+def test_the_prompts_of_one_call_share_the_limit_on_log_probabilities(api):
+    body = {"model": "m", "prompt": ["Hi"] * 128, "max_tokens": 2048, "logprobs": 20}
+    with pytest.raises(openai.BadRequestError, match="send fewer prompts"):
+        api.post("/completions", body=body, cast_to=object)
+
+
 def test_too_many_calls_get_429_and_a_client_that_leaves_makes_room(api, worker, redis):
     with ThreadPoolExecutor() as pool:
         first = pool.submit(api.chat.completions.create, **ASKED, stream=True)

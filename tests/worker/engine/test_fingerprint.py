@@ -1,5 +1,6 @@
 """The fingerprint covers the code and the files that shape an answer."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,10 @@ import pytest
 import haloq.api.wire
 import haloq.worker
 from haloq.worker.engine import fingerprint
+from haloq.worker.files.gguf import WHOLE_DIGEST_BYTES
+from haloq.worker.files.held import HeldFiles
 from haloq.worker.settings import EngineSettings
+from support.service import wait_until
 
 
 @pytest.mark.parametrize(
@@ -23,6 +27,22 @@ def test_it_changes_with_a_prompt_a_table_or_a_default(tmp_path, monkeypatch, na
     with (tmp_path / name).open("a") as file:
         file.write("\n")
     assert fingerprint._source_digest.__wrapped__() != before
+
+
+def test_a_write_to_sampled_weights_is_noticed_even_if_it_hides_its_time(tmp_path):
+    (path := tmp_path / "model.gguf").touch()
+    os.truncate(path, WHOLE_DIGEST_BYTES + 1)
+    settings, before = EngineSettings(path), path.stat()
+    held, versions = HeldFiles([path]), fingerprint.file_versions(settings)
+
+    def write():
+        with path.open("r+b") as file:
+            os.pwrite(file.fileno(), b"x", WHOLE_DIGEST_BYTES // 3)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return path.stat().st_ctime_ns != before.st_ctime_ns  # the kernel's clock moves in ticks
+
+    wait_until(write, every=0.001)
+    assert held.changed() == path and fingerprint.file_versions(settings) != versions
 
 
 def test_it_finds_the_version_of_each_library():

@@ -87,6 +87,14 @@ def test_a_templated_prompt_is_warned_of_or_taken_as_markers(deepseek):
     assert not marked.warnings and not prepare(deepseek, prompt=text, parse_special=False).warnings
 
 
+def test_a_templated_prompt_is_warned_of_in_a_chat_too(deepseek):
+    def warnings(text):
+        return prepare(deepseek, messages=[{"role": "user", "content": text}]).warnings
+
+    assert "parse_special" in warnings(f"\n{USER.spelling}Hi{ASSISTANT.spelling}")[0]
+    assert not warnings(f"What does {USER.spelling} mean?")
+
+
 USUAL = {"role": "user", "content": "Hi"}
 
 

@@ -74,19 +74,20 @@ class Quoting:
             )
             self._asked = " ".join(text[start:end] for start, end in gaps)
         ends = list(accumulate(lengths))
-        self._candidates = list(map(self._passages.within, [0, *ends], ends))
+        self._bounds = list(zip([0, *ends], ends, strict=False))
+        self._has_text = [bool(self._passages.within(*bounds)) for bounds in self._bounds]
         self._has_images = any(piece["type"] != "text" for piece in question.document)
         self._grammar = -1, ""  # of the latest part, for all its fields
         self._picks: list[list[Pick]] = [[] for _ in self._paths]
 
     def steps(self, part: int) -> list[Step]:
         """One for each field, unless the part has no text."""
-        if not self._candidates[part]:
+        if not self._has_text[part]:
             return []
         return [Step(part, partial(self._prepare, part, path)) for path in self._paths]
 
     def accept(self, part: int, responses: Sequence[Json]) -> None:
-        picker = Picker(self._passages, self._candidates[part])
+        picker = self._picker(part)
         for picks, response in zip(self._picks, responses, strict=False):
             picks.append(picker.pick(response))
 
@@ -110,9 +111,12 @@ class Quoting:
                 flags.append({"code": UNSUPPORTED_NUMBER, "field": name if self._paths[0] else None})
         return response | {"evidence": evidence} | ({"flags": flags} if flags else {})
 
+    def _picker(self, part: int) -> Picker:
+        return Picker(self._passages, self._passages.within(*self._bounds[part]))
+
     def _prepare(self, part: int, path: FieldPath) -> Prepared:
         if self._grammar[0] != part:
-            self._grammar = part, Picker(self._passages, self._candidates[part]).grammar()
+            self._grammar = part, self._picker(part).grammar()
         return self._question.prepare_pick(self._parts[part], path, self._grammar[1])
 
     def _values(self, response: Json) -> list[Value]:
@@ -171,7 +175,7 @@ class Quoting:
             place = passage.span.model_dump(exclude_none=True) | {"start": passage.start, "end": passage.end}
             return {"quote": self._passages.text_of(passage)} | place | self._passages.around(passage)
         if self._has_images and not value.says_nothing:
-            return {"note": PERHAPS_FROM_IMAGE if any(self._candidates) else FROM_IMAGE}
+            return {"note": PERHAPS_FROM_IMAGE if any(self._has_text) else FROM_IMAGE}
         return {}
 
 

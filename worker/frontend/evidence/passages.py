@@ -1,10 +1,14 @@
 """The sentences and lines of a source, of which quotes are made, and the search for a value among them."""
 
 import re
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from haloq.api.wire.evidence import CONTEXT_CHARACTERS, Span
 from haloq.worker.frontend.evidence.numbers import Figures, Stated
@@ -30,13 +34,19 @@ class Passage:
 
 
 class Passages:
+    """A table of figures has one for every few characters, so they are kept as numbers and not as objects."""
+
     def __init__(self, text: str, spans: Sequence[Span]) -> None:
         self.text = text
-        self._all = [Passage(*ends, span) for span in spans for ends in _cut(text, span.start, span.end)]
-        self._starts = [passage.start for passage in self._all]
+        self._spans, self._span_starts = spans, [span.start for span in spans]
+        self._starts, self._ends = array("I"), array("I")
+        for span in spans:
+            for start, end in _cut(text, span.start, span.end):
+                self._starts.append(start)
+                self._ends.append(end)
 
     def __iter__(self) -> Iterator[Passage]:
-        return iter(self._all)
+        return map(self._at, range(len(self._starts)))
 
     def text_of(self, passage: Passage) -> str:
         return self.text[passage.start : passage.end]
@@ -50,7 +60,7 @@ class Passages:
 
     def within(self, start: int, end: int) -> list[Passage]:
         """Those that begin there."""
-        return self._all[bisect_left(self._starts, start) : bisect_left(self._starts, end)]
+        return list(map(self._at, range(bisect_left(self._starts, start), bisect_left(self._starts, end))))
 
     def bearing(self, claims: Sequence[Claim]) -> list[Passage]:
         """The shortest runs of passages that hold all the claims."""
@@ -62,35 +72,57 @@ class Passages:
             following = [(runs, bisect_left(runs, (first, 0))) for runs in found]
             if all(at < len(runs) for runs, at in following):
                 windows[max(runs[at][1] for runs, at in following)] = first
-        ends = [(self._all[first], self._all[last]) for last, first in windows.items()]
+        ends = ((self._at(first), self._at(last)) for last, first in windows.items())
         return [
             Passage(first.start, last.end, first.span)
             for first, last in ends
             if first.span is last.span and last.end - first.start <= LONGEST_QUOTE
         ]
 
+    def _at(self, index: int) -> Passage:
+        start = self._starts[index]
+        return Passage(start, self._ends[index], self._spans[bisect_right(self._span_starts, start) - 1])
+
     def _runs(self, claim: Claim) -> list[tuple[int, int]]:
         """The first and last passage of each place where it stands: as written, or else by its figures."""
+
+        @lru_cache(maxsize=1)  # one passage may have the text hundreds of times
+        def has_figures(first: int, last: int) -> bool:
+            return not claim.figures or bears_out(self._figures_of(first, last), claim.figures)
+
         runs = []
         for match in _written(claim.text).finditer(self.text) if claim.text else ():
             first, last = (bisect_right(self._starts, at) - 1 for at in (match.start(), match.end() - 1))
-            if first < 0 or match.end() > self._all[last].end or match.start() >= self._all[first].end:
+            if first < 0 or match.end() > self._ends[last] or match.start() >= self._ends[first]:
                 continue
-            start, end = self._all[first].start, self._all[last].end
+            start, end = self._starts[first], self._ends[last]
             splits_a_word = any(
                 start < at < end and _WITHIN_WORD.match(self.text, at - 1) for at in match.span()
             )
-            if not splits_a_word and bears_out(Figures.of(self.text[start:end]), claim.figures):
+            if not splits_a_word and has_figures(first, last):
                 runs.append((first, last))
             if len(runs) == _MOST_OCCURRENCES:
                 break
         if not runs and claim.figures:
-            runs = [(at, at) for at, held in enumerate(self._figures) if bears_out(held, claim.figures)]
+            hashes, holders = self._numbers
+            wanted = [hash(number) for reading in claim.figures[0].readings for number in reading]
+            possible = np.unique(holders[np.isin(hashes, wanted)]).tolist()
+            runs = [(at, at) for at in possible if has_figures(at, at)]
         return runs
 
+    def _figures_of(self, first: int, last: int) -> Figures:
+        return Figures.of(self.text[self._starts[first] : self._ends[last]])
+
     @cached_property
-    def _figures(self) -> list[Figures]:
-        return [Figures.of(self.text_of(passage)) for passage in self._all]
+    def _numbers(self) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
+        """The hash of each number that a passage can be read to hold, and that passage."""
+        hashes, holders = array("q"), array("I")
+        for at in range(len(self._starts)):
+            figures = self._figures_of(at, at)
+            for number in figures.numbers | figures.months:
+                hashes.append(hash(number))
+                holders.append(at)
+        return np.asarray(hashes), np.asarray(holders)
 
 
 def bears_out(figures: Figures, stated: Sequence[Stated]) -> bool:

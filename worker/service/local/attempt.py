@@ -17,7 +17,8 @@ from haloq.api.wire.errors import HaloqError, StoreError
 from haloq.api.wire.results import Failure, Result
 from haloq.api.wire.source import BadLine, Request, Source
 from haloq.api.wire.status import Counts, Worker
-from haloq.worker.engine.fingerprint import file_times, fingerprint
+from haloq.worker.engine.fingerprint import file_times, file_versions, fingerprint, weight_files
+from haloq.worker.files.held import HeldFiles
 from haloq.worker.service.local.journal import AttemptRecord, Journal
 from haloq.worker.service.settings import WorkerSettings
 
@@ -57,7 +58,8 @@ class Attempt:
         self._state, self._write, self._show = state, write, show
         self._batches = Batches(Connection(settings.redis_url))
         self._check_at = time.monotonic() + _CHECK_SECONDS
-        self._file_times = file_times(settings.engine)
+        self._held = HeldFiles(weight_files(settings.engine))
+        self._file_times, self._file_versions = file_times(settings.engine), file_versions(settings.engine)
         self._record = self._begin()
         # The embedded Redis announces changes to this set, which a batch leaves when it ends.
         with self._batches.connection.commands() as redis:
@@ -71,7 +73,7 @@ class Attempt:
         )
         feeder = Feeder(self._batches, record.batch_id, window, any_worker=True)
         # All that decides an answer, other than the request. Threads, caches and batch sizes change no bit.
-        setup = repr((record.fingerprint, self._file_times, engine.context, self._settings.names))
+        setup = repr((record.fingerprint, self._file_versions, engine.context, self._settings.names))
         lines = 0
         for item in source:
             self._take(item, setup, feeder)
@@ -144,7 +146,7 @@ class Attempt:
             # A fingerprint only samples the weights. A file that was deleted is still open, and whole.
             times = file_times(self._settings.engine)
             is_rewritten = len(times) == len(self._file_times) and times != self._file_times
-            expected = None if is_rewritten else record.fingerprint
+            expected = None if is_rewritten or self._held.changed() else record.fingerprint
             results = {position: _credited(stored, expected) for position, stored in records.items()}
             for result in results.values():
                 tally.update(result.tally())

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -80,6 +81,17 @@ def test_a_value_is_found_whole_with_the_passages_around_it():
         ("No", []),
     ]:
         assert list(map(passages.text_of, passages.bearing(value(answer).claims()))) == found
+
+
+def test_the_passages_of_a_table_of_figures_take_a_few_bytes_for_each_character():
+    text = "".join(f"{number}.25\n" for number in range(1000, 4000))
+    passages_of("1").bearing(value(1).claims())  # so that all is imported
+    tracemalloc.start()
+    passages = passages_of(text)
+    found = passages.bearing(value(2345.25).claims())
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert list(map(passages.text_of, found)) == ["2345.25"] and peak_bytes < 10 * len(text)
 
 
 @pytest.mark.parametrize("run", ["1", "1,", "1 ", " ", ". ", "a", "\n", '"', "\\", "語", "- "])
