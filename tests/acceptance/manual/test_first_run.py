@@ -17,7 +17,7 @@ def rows_of(path):
 
 def test_a_folder_becomes_a_sheet_and_then_a_schedule(haloq, model):
     blocks = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/first-run.md").read_text(), re.DOTALL)
-    _install, _export, questions, run, serve, scheduler, add, fire = blocks
+    _install, _export, questions, run, serve, add, fire = blocks
     shutil.copytree(CHECKOUT / "examples/invoices", haloq.folder / "inbox")
     settings = {"HALOQ_MODEL": str(model), "HALOQ_THREADS": "1", "HALOQ_PORT": "0"}
     settings["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -31,7 +31,7 @@ def test_a_folder_becomes_a_sheet_and_then_a_schedule(haloq, model):
     assert [row[0] for row in answers[1:]] == ["paint.html", "rope.txt", "sails.eml"]
 
     shell(f"exec {serve}").wait_for("serving")
-    shell(f"exec {scheduler}")
-    assert "02:00:00" in shell(add + fire).finish().stdout
+    fired = shell(add + fire).finish()
+    assert "02:00:00" in fired.stdout and "no scheduler" not in fired.stdout
     (nightly,) = (haloq.folder / "results").glob("*.xlsx")
     assert rows_of(nightly) == rows_of(haloq.folder / "all.xlsx") == answers

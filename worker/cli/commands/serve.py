@@ -60,7 +60,8 @@ def serve(
 ) -> None:
     """Serve OpenAI's API (live calls, files and batches) and a web page.
 
-    With --model it also runs a worker, which takes the options of `haloq worker`, and if need be a Redis.
+    With --model it also runs a worker, which takes the options of `haloq worker`. Without --redis it also
+    runs a Redis and a scheduler.
     """
     from haloq.api.http.app import create_app
     from haloq.api.http.guard import is_loopback
@@ -69,7 +70,7 @@ def serve(
     from haloq.api.store.connection import Connection
     from haloq.monitoring.server import MonitoredServer
     from haloq.worker.cli.listening import listen
-    from haloq.worker.service.local.box import BoxWorker, box_redis
+    from haloq.worker.service.local.box import BoxCommand, box_redis
     from haloq.worker.service.logs import start_logging
 
     if not api_key and not is_loopback(host):
@@ -83,16 +84,19 @@ def serve(
     start_logging()
     listener, url = listen(host, port)
     with ExitStack() as stack:
-        chores = []
+        chores: list[Callable[[], None]] = []
         if not redis:
             embedded = stack.enter_context(box_redis(parse_size(redis_memory)))
-            redis, chores = embedded.url, [embedded.tend]
+            # Only here: the schedules of a shared Redis may name the folders of other machines.
+            redis = embedded.url
+            scheduler = stack.enter_context(closing(BoxCommand("scheduler", redis)))
+            chores += [embedded.tend, scheduler.tend]
         warn_about(Connection(redis, retries=10))  # Redis may be starting too
         if sender:
             sender.start(redis)
         if worker_arguments is not None:
             signal.signal(signal.SIGTERM, _exit_in_order)
-            worker = stack.enter_context(closing(BoxWorker(redis, worker_arguments)))
+            worker = stack.enter_context(closing(BoxCommand("worker", redis, worker_arguments)))
             worker.wait_until_known()
             chores.append(worker.tend)
         settings = ServerSettings(

@@ -1,4 +1,4 @@
-"""The worker, and perhaps the Redis, that `haloq serve` runs beside itself on a single box."""
+"""The worker, scheduler and Redis that `haloq serve` runs beside itself on a single box."""
 
 import logging
 import os
@@ -55,15 +55,15 @@ def box_redis(maxmemory_bytes: int) -> Iterator[BoxRedis]:
         os.close(lock)
 
 
-class BoxWorker:
-    """Use it from the main thread. It logs where the server does."""
+class BoxCommand:
+    """A `haloq worker` or `haloq scheduler`. Use it from the main thread. It logs where the server does."""
 
-    def __init__(self, redis_url: str, arguments: Sequence[str]) -> None:
-        self._redis_url, self._arguments = redis_url, arguments
+    def __init__(self, name: str, redis_url: str, arguments: Sequence[str] = ()) -> None:
+        self._name, self._redis_url, self._arguments = name, redis_url, arguments
         self._start()
 
     def wait_until_known(self) -> None:
-        """From then on a live call waits for the model, and is not refused."""
+        """Of a worker. From then on a live call waits for the model, and is not refused."""
         connection, own = Connection(self._redis_url), f"-{self._process.pid}-"
         while not any(own in worker.id for worker in live_workers(connection)):
             self._raise_if_ended()
@@ -73,7 +73,7 @@ class BoxWorker:
         """Starts it again if it was killed. Raises `HaloqError` if it cannot work."""
         status = self._process.poll()
         if status is not None and status <= 0 and time.monotonic() - self._started_at > _LEAST_LIFE_SECONDS:
-            _log.warning("the worker ended with %s: starting it again", describe_exit(status))
+            _log.warning("the %s ended with %s: starting it again", self._name, describe_exit(status))
             self._start()
         elif status is not None and status > 0:
             self._raise_if_ended()
@@ -89,10 +89,10 @@ class BoxWorker:
         program = [sys.executable, "-P", "-c", "from haloq.worker.cli.main import main; main()"]
         environment = os.environ | {"HALOQ_REDIS": self._redis_url}  # it may hold a password
         self._process = start_child(
-            [*program, "worker", *self._arguments], stdin=subprocess.DEVNULL, env=environment
+            [*program, self._name, *self._arguments], stdin=subprocess.DEVNULL, env=environment
         )
         self._started_at = time.monotonic()
 
     def _raise_if_ended(self) -> None:
         if (status := self._process.poll()) is not None:
-            raise HaloqError(f"the worker ended with {describe_exit(status)}, for the reason above")
+            raise HaloqError(f"the {self._name} ended with {describe_exit(status)}, for the reason above")
