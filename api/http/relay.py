@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from haloq.api.http.errors import AsciiJsonResponse, CallError, as_call_error
 from haloq.api.store.live import LiveCall
-from haloq.api.wire.deltas import Delta, Transcript
+from haloq.api.wire.deltas import Delta, Transcript, parts_of
 from haloq.api.wire.endpoints import Json
 from haloq.api.wire.errors import HaloqError, StoreError
 from haloq.api.wire.responses_output import as_completion
@@ -39,7 +39,7 @@ class Events(Protocol):
     def add(self, delta: Delta) -> Iterator[str]: ...
 
     def end(self, body: Json) -> Iterator[str]:
-        """After all its text has been added."""
+        """After all its deltas have been added."""
 
     def fail(self, error: CallError) -> Iterator[str]: ...
 
@@ -111,8 +111,8 @@ class Relay(Response):
             if events is None:
                 return await AsciiJsonResponse(item)(scope, receive, send)
             await self._begin(item | {"created": item.get("created", item.get("created_at"))}, send)
-            for whole in _texts(item):
-                if rest := self._transcript.complete(whole):
+            for choice in as_completion(item)["choices"]:
+                for rest in self._transcript.complete(parts_of(choice)):
                     await _write(send, events.add(rest))
             await _write(send, events.end(item))
         except HaloqError as error:
@@ -144,13 +144,6 @@ class Relay(Response):
 
 async def _write(send: Send, events: Iterator[str]) -> None:
     await send({"type": "http.response.body", "body": "".join(events).encode(), "more_body": True})
-
-
-def _texts(body: Json) -> Iterator[Delta]:
-    for choice in as_completion(body)["choices"]:
-        message = choice.get("message") or {"content": choice["text"]}
-        yield Delta(choice["index"], "reasoning", 0, message.get("reasoning_content") or "")
-        yield Delta(choice["index"], "content", 0, message["content"] or "")
 
 
 def _joined(results: list[Result]) -> Json:

@@ -8,7 +8,13 @@ from haloq.api.http.errors import CallError
 from haloq.api.wire.deltas import Delta
 from haloq.api.wire.endpoints import Json
 from haloq.api.wire.long_json import json_text
-from haloq.api.wire.responses_output import begun_response, message_item, reasoning_item, settings_of
+from haloq.api.wire.responses_output import (
+    begun_response,
+    call_item,
+    message_item,
+    reasoning_item,
+    settings_of,
+)
 
 
 class ResponseEvents:
@@ -18,6 +24,7 @@ class ResponseEvents:
         self._response: Json = {}
         self._items: list[Json] = []  # those that have been begun
         self._done = 0
+        self._scores: list[Json] = []  # they wait for a text to go with
 
     def begin(self, head: Json) -> Iterator[str]:
         self._response = begun_response(self._settings, head)
@@ -25,16 +32,24 @@ class ResponseEvents:
         yield self._event("response.in_progress", response=self._response)
 
     def add(self, delta: Delta) -> Iterator[str]:
-        token = self._response["id"].removeprefix("resp_")
-        item = reasoning_item(token, "") if delta.kind == "reasoning" else message_item(token, "", [])
-        if self._index(item) is None:
+        self._scores += delta.scores if delta.kind == "content" else ()
+        if not (delta.text or delta.call):
+            return
+        if self._index(item := self._empty_item(delta)) is None:
             if self._items:
                 yield from self._close(self._items[-1])
             yield from self._open(item)
-        part = self._items[self._index(item) or 0]["content"][0]
+        item = self._items[-1]
+        place = self._place(item)
+        if delta.call:
+            item["arguments"] += delta.text
+            yield self._event("response.function_call_arguments.delta", **place, delta=delta.text)
+            return
+        part, scores, self._scores = item["content"][0], self._scores, []
         part["text"] += delta.text
-        place = self._place(item) | {"content_index": 0}
-        yield self._event(f"response.{part['type']}.delta", **place, delta=delta.text, logprobs=[])
+        part.get("logprobs", []).extend(scores)
+        kind = f"response.{part['type']}.delta"
+        yield self._event(kind, **place, content_index=0, delta=delta.text, logprobs=scores)
 
     def end(self, body: Json) -> Iterator[str]:
         for item in body["output"][self._done :]:
@@ -49,6 +64,12 @@ class ResponseEvents:
             "error", **{name: error.fields[name] for name in ("code", "message", "param")}, error=error.fields
         )
 
+    def _empty_item(self, delta: Delta) -> Json:
+        token = self._response["id"].removeprefix("resp_")
+        if delta.call:
+            return call_item(token, delta.call["index"], delta.call)
+        return reasoning_item(token, "") if delta.kind == "reasoning" else message_item(token, "", [])
+
     def _open(self, item: Json) -> Iterator[str]:
         self._items.append(item)
         empty: Json = {"content": []} if "content" in item else {"arguments": ""}
@@ -60,7 +81,6 @@ class ResponseEvents:
     def _close(self, item: Json) -> Iterator[str]:
         place = self._place(item)
         if item["type"] == "function_call":
-            yield self._event("response.function_call_arguments.delta", **place, delta=item["arguments"])
             whole = {"name": item["name"], "arguments": item["arguments"]}
             yield self._event("response.function_call_arguments.done", **place, **whole)
         for part in item.get("content", ()):

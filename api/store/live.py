@@ -60,8 +60,10 @@ class LiveCall:
 
     def deltas(self, wait_seconds: float) -> list[tuple[int, Delta]]:
         """The new ones, each with its request's position. Returns as soon as there is one, or the end."""
-        with self._connection.commands() as redis:
-            streams = redis.xread({self._key("deltas"): self._read_up_to}, block=int(wait_seconds * 1000))
+        key, wait_ms = self._key("deltas"), int(wait_seconds * 1000)
+        with self._connection.commands() as redis, redis.pipeline(transaction=False) as pipeline:
+            pipeline.xtrim(key, minid=self._read_up_to, approximate=False)  # log-probabilities are large
+            _, streams = pipeline.xread({key: self._read_up_to}, block=wait_ms).execute()
         found = []
         for entry_id, fields in streams[0][1] if streams else []:
             self._read_up_to = entry_id

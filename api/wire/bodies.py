@@ -52,17 +52,18 @@ class Thinking(Fields):
 
 
 class Pattern(Fields):
-    """The whole answer is one of some texts, or matches a regular expression."""
+    """The whole answer is one of some texts, or matches a regular expression or a grammar."""
 
     regex: Annotated[str, Field(min_length=1, max_length=10_000)] | None = None
     choice: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(min_length=1, max_length=1024)
     ] = Field(default=[])
+    grammar: Annotated[str, Field(min_length=1, max_length=50_000)] | None = None
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
         if len(self.model_fields_set) != 1:
-            raise ValueError("takes one of json, json_object, regex and choice")
+            raise ValueError("takes one of json, json_object, regex, choice and grammar")
         return self
 
 
@@ -72,6 +73,7 @@ class Body(Fields):
     ignored = frozenset(
         {
             "guided_decoding_backend",
+            "length_penalty",  # of beam search
             "metadata",
             "prediction",
             "priority",
@@ -122,7 +124,12 @@ class Body(Fields):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: _TokenLimit | None = None
+    truncation_side: Literal["left", "right"] = "left"
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    guided_whitespace_pattern: Annotated[str, Field(max_length=256)] | None = None
+    echo: bool = False
+    best_of: _TokenLimit | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -133,6 +140,8 @@ class Body(Fields):
     def _fields_agree(self) -> Self:
         if self.stream:
             raise unsupported("stream", "a batch cannot stream; remove the field")
+        if self.best_of not in (None, self.n):
+            raise unsupported("best_of", "is not supported; ask for n answers with logprobs and choose")
         if self.max_tokens and self.max_tokens != self.token_limit:
             raise invalid("max_tokens", "differs from max_completion_tokens; give only one")
         if self.min_tokens > (self.token_limit or self.min_tokens):
@@ -176,6 +185,7 @@ class ChatBody(Body):
     reasoning_budget: Annotated[int, Field(ge=0), _Whole] | None = None
     modalities: list[Literal["text"]] = Field(default=[])
     include_reasoning: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default={})  # those that no other field stands for
     verbosity: Literal["low", "medium", "high"] = "medium"
     schema_position: Literal["first", "last"] = "first"
     split_document: bool = False
@@ -254,8 +264,6 @@ class ChatBody(Body):
 class CompletionBody(Body):
     prompt: str | list[int]
     logprobs: _Alternatives | None = None
-    echo: bool = False
-    best_of: _TokenLimit | None = None
     parse_special: bool = False  # as in llama.cpp
     add_special_tokens: bool = True
     max_tokens: Annotated[int, Field(ge=0), _Whole] | None = None
@@ -273,8 +281,6 @@ class CompletionBody(Body):
 
     @model_validator(mode="after")
     def _is_supported(self) -> Self:
-        if self.best_of not in (None, self.n):
-            raise unsupported("best_of", "is not supported; ask for n answers with logprobs and choose")
         if (
             self.echo
             and None not in (self.logprobs, self.prompt_logprobs)

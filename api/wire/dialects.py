@@ -9,10 +9,13 @@ Json = dict[str, Any]
 
 # Accepted with the value that changes nothing.
 _NEUTRAL: Json = {
-    "length_penalty": 1,
+    "kv_transfer_params": {},
+    "logits_processors": [],
+    "mm_processor_kwargs": {},
     "use_beam_search": False,
+    "vllm_xargs": {},
 }
-_CHAT_NEUTRAL: Json = {"add_special_tokens": False, "echo": False}
+_CHAT_NEUTRAL: Json = {"add_special_tokens": False, "documents": []}
 
 
 def in_own_words(body: Json, is_chat: bool) -> Json:
@@ -40,9 +43,16 @@ def _members(body: Json, name: str) -> Json:
 
 def _rewrite_guides(body: Json) -> None:
     guides = _members(body, "structured_outputs")
-    for kind in ("json", "regex", "choice"):
+    for kind in ("json", "regex", "choice", "grammar"):
         if f"guided_{kind}" in body:
             _set(guides, kind, body.pop(f"guided_{kind}"), f"guided_{kind}")
+    guides.pop("disable_fallback", None)  # there is nothing to fall back on
+    if guides.get("disable_additional_properties") is False:
+        del guides["disable_additional_properties"]
+    if guides.pop("disable_any_whitespace", False):
+        _set(guides, "whitespace_pattern", "", "structured_outputs.disable_any_whitespace")
+    if (pattern := guides.pop("whitespace_pattern", None)) is not None:
+        _set(body, "guided_whitespace_pattern", pattern, "structured_outputs.whitespace_pattern")
     if guides.pop("json_object", False):
         _set(body, "response_format", {"type": "json_object"}, "structured_outputs.json_object")
     if (schema := guides.pop("json", None)) is not None:
@@ -59,12 +69,15 @@ def _rewrite_guides(body: Json) -> None:
 
 
 def _rewrite_template_options(body: Json) -> None:
-    for key, value in _members(body, "chat_template_kwargs").items():
+    given = _members(body, "chat_template_kwargs")
+    if "documents" in body:
+        _set(given, "documents", body.pop("documents"), "documents")
+    for key, value in given.items():
         field = f"chat_template_kwargs.{printable(key)}"
         if key == "reasoning_effort":
             _set(body, key, value, field)
         elif key not in ("enable_thinking", "thinking"):
-            raise unsupported(field, "is not supported; haloq takes enable_thinking and reasoning_effort")
+            body.setdefault("chat_template_kwargs", {})[key] = value
         elif isinstance(value, bool):
             _set(body, "thinking", {"type": "enabled" if value else "disabled"}, field)
         else:

@@ -21,7 +21,8 @@ _REFUSED = {
     **dict.fromkeys(["previous_response_id", "conversation", "prompt", "context_management"], _NOT_STORED),
     "background": "needs a stored response, which haloq does not keep; send a batch instead",
     **dict.fromkeys(
-        ["evidence", "messages", "n", "return_token_ids", "split_document"], "is not a field of /v1/responses"
+        ["echo", "evidence", "messages", "n", "return_token_ids", "split_document"],
+        "is not a field of /v1/responses",
     ),
 }
 _LOGPROBS = "message.output_text.logprobs"

@@ -51,9 +51,7 @@ def as_response(settings: Json, completion: Json) -> Json:
         output.append(reasoning_item(token, message["reasoning_content"]))
     if message["content"] is not None:
         output.append(message_item(token, message["content"], (choice["logprobs"] or {}).get("content", [])))
-    for number, call in enumerate(message.get("tool_calls", [])):
-        names = {"type": "function_call", "id": f"fc_{token}{number}", "call_id": call["id"]}
-        output.append(names | call["function"] | {"status": "completed"})
+    output += [call_item(token, number, call) for number, call in enumerate(message.get("tool_calls", []))]
     if is_cut_off := choice["finish_reason"] == "length":
         output[-1]["status"] = "incomplete"
     chat_only = {"id", "object", "created", "choices", "usage"}
@@ -90,11 +88,18 @@ def message_item(token: str, text: str, logprobs: list[Json]) -> Json:
     return names | {"status": "completed", "content": content}
 
 
+def call_item(token: str, number: int, call: Json) -> Json:
+    names = {"type": "function_call", "id": f"fc_{token}{number}", "call_id": call["id"]}
+    return names | {"name": "", "arguments": ""} | call["function"] | {"status": "completed"}
+
+
 def as_completion(body: Json) -> Json:
     """Any endpoint's answer with `choices` and a chat's `usage`, for those who read results."""
     if body.get("object") != "response":
         return body
-    texts = {item["type"]: item["content"][0]["text"] for item in body["output"] if "content" in item}
+    parts = {item["type"]: item["content"][0] for item in body["output"] if "content" in item}
+    texts = {kind: part["text"] for kind, part in parts.items()}
+    logprobs = {"content": parts["message"].get("logprobs", [])} if "message" in parts else None
     calls = [
         {
             "id": item["call_id"],
@@ -112,7 +117,7 @@ def as_completion(body: Json) -> Json:
     reason = "length" if body["status"] == "incomplete" else "tool_calls" if calls else "stop"
     usage = body["usage"]
     return body | {
-        "choices": [{"index": 0, "message": message, "finish_reason": reason}],
+        "choices": [{"index": 0, "message": message, "logprobs": logprobs, "finish_reason": reason}],
         "usage": {
             "prompt_tokens": usage["input_tokens"],
             "completion_tokens": usage["output_tokens"],

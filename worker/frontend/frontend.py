@@ -122,6 +122,7 @@ class Frontend:
             with_token_ids=request.return_token_ids,
             with_prompt_logprobs=request.prompt_logprobs is not None,
             with_reasoning=not isinstance(request, ChatBody) or request.include_reasoning,
+            tokens_as_ids=request.return_tokens_as_token_ids,
             warnings=warnings_about(request, self.tokenizer) + [str(self._caveat)] * is_past_caveat,
         )
 
@@ -135,7 +136,8 @@ class Frontend:
         images: tuple[Image, ...] = ()
         if isinstance(request, ChatBody):
             parts = (part for message in request.messages for part in message.content)
-            self.refuse_huge(sum(len(part.text or "") for part in parts), "messages")
+            texts = (*(part.text or "" for part in parts), *map(str, request.chat_template_kwargs.values()))
+            self.refuse_huge(sum(map(len, texts)), "messages")
             tokens, images = self._encode(self.format.render(request, submitted_at), "messages")
         elif isinstance(request.prompt, str):
             tokens = self._encode_completion(request, request.prompt)
@@ -147,7 +149,7 @@ class Frontend:
         if (kept := request.truncate_prompt_tokens) and len(tokens) > kept:
             if images:
                 raise unsupported("truncate_prompt_tokens", "cannot cut a prompt that has images")
-            tokens = tokens[-kept:]
+            tokens = tokens[-kept:] if request.truncation_side == "left" else tokens[:kept]
         return np.array(tokens, np.int32), images
 
     @property
@@ -282,8 +284,11 @@ class Frontend:
         )
 
     def _echo(self, request: ChatBody | CompletionBody, prompt: NDArray[np.int32]) -> str:
-        if isinstance(request, ChatBody) or not request.echo:
+        if not request.echo:
             return ""
+        if isinstance(request, ChatBody):
+            last = request.messages[-1]
+            return "\n".join(part.text or "" for part in last.content) if last.role == "assistant" else ""
         if isinstance(request.prompt, str) and len(prompt) != request.truncate_prompt_tokens:
             return request.prompt
         return self.tokenizer.decode(prompt.tolist())

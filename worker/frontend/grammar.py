@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 # Enough for indented JSON. Unbounded, a model can write whitespace until its tokens run out.
-_WHITESPACE = r"\x20|\n[\x20\t]{0,32}"
+_GUIDANCE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,32}"}
 _SMALL_CHARACTERS = 2**16
 # Where in our grammar a fault lies, and advice on options that a request cannot set.
 _NOISE = re.compile(r"^at [0-9()]+: failed to compile JSON schema: |\. Enable 'coerce.*|; either increase.*")
@@ -25,7 +25,13 @@ _NOISE = re.compile(r"^at [0-9()]+: failed to compile JSON schema: |\. Enable 'c
 
 def json_rule(rules: dict[str, Any]) -> str:
     """`rules` must have passed `enforceable`."""
-    return "%json " + json.dumps({**rules, "x-guidance": {"whitespace_pattern": _WHITESPACE}})
+    return "%json " + json.dumps({**rules, "x-guidance": _GUIDANCE})
+
+
+def with_whitespace(grammar: str, pattern: str) -> str:
+    """With another rule for what may stand between the tokens of its JSON. An empty one allows nothing."""
+    wanted = {"whitespace_pattern": pattern} if pattern else {"whitespace_flexible": False}
+    return grammar.replace(json.dumps(_GUIDANCE), json.dumps(wanted))
 
 
 def literal(text: str) -> str:

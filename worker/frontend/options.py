@@ -4,7 +4,9 @@ import json
 from dataclasses import replace
 
 from haloq.api.wire.bodies import ChatBody, CompletionBody, Pattern
+from haloq.api.wire.fields import invalid
 from haloq.worker.frontend.formats import Reply
+from haloq.worker.frontend.grammar import with_whitespace
 from haloq.worker.frontend.parser import Parser, Phase
 from haloq.worker.frontend.tokenizer import Tokenizer
 
@@ -20,6 +22,8 @@ def with_options(reply: Reply, request: ChatBody | CompletionBody) -> Reply:
 
     pattern = request.structured_outputs
     grammars = {Phase.CONTENT: _grammar_of(pattern)} if pattern else reply.grammars
+    if (whitespace := request.guided_whitespace_pattern) is not None:
+        grammars = {phase: with_whitespace(grammar, whitespace) for phase, grammar in grammars.items()}
     return replace(reply, new_parser=new_parser, grammars=grammars)
 
 
@@ -53,8 +57,13 @@ def _about_chat(request: ChatBody, tokenizer: Tokenizer) -> list[str]:
 
 
 def _grammar_of(pattern: Pattern) -> str:
-    if pattern.regex is None:
+    if pattern.choice:
         return f"start: {' | '.join(json.dumps(text, ensure_ascii=False) for text in pattern.choice)}\n"
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, gbnf_to_lark
 
-    return LLMatcher.grammar_from_regex(pattern.regex)
+    if pattern.regex:
+        return LLMatcher.grammar_from_regex(pattern.regex)
+    try:
+        return LLMatcher.grammar_from_lark(gbnf_to_lark.any_to_lark(pattern.grammar or ""))
+    except Exception as error:  # the converter has no error of its own
+        raise invalid("structured_outputs.grammar", f"is neither GBNF nor Lark: {str(error)[:200]}") from None

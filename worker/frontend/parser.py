@@ -44,7 +44,7 @@ class Parser:
         self.may_call = False
         self._tokenizer = tokenizer
         self._stop = [text.encode() for text in stop]
-        self._content = bytearray()
+        self._reasoning, self._content = bytearray(), bytearray()
         self._searched_bytes = 0
         # Markers may never reach the content, so a stop string with one is sought in all that is written.
         self._marker_stop = [text.encode() for text in stop if tokenizer.spelt_marker(text)]
@@ -65,8 +65,7 @@ class Parser:
             self._lengths.append((len(self._written), len(self._content)))
             return
         end, start = found
-        written, content = next(lengths for lengths in reversed(self._lengths) if lengths[0] <= start)
-        self._content[content + start - written :] = self._written[start:end] if self.keeps_stop else b""
+        self._content[self._content_before(start) :] = self._written[start:end] if self.keeps_stop else b""
         self.stopped, self.cut_bytes = True, len(self._written) - (end if self.keeps_stop else start)
 
     def close(self) -> None:
@@ -75,24 +74,45 @@ class Parser:
             self._seek_stop(len(self._content))
 
     def result(self) -> Parsed:
-        return Parsed(self._content.decode(errors="replace"))
+        content, reasoning = (text.decode(errors="replace") for text in (self._content, self._reasoning))
+        return Parsed(self._shown(content), reasoning, self._read_calls(is_open=False))
 
     def settled(self) -> Parsed:
-        """As much of an unfinished answer's reasoning and content as no later token can change."""
-        parsed = self.result()
-        # What is held back for a call has not been searched yet.
-        content = parsed.content.rstrip("\ufffd").rstrip(_UNSETTLED).encode()
-        held = (
-            length
-            for stop in self._stop
-            for length in range(1, min(len(stop), len(content)) + 1)
-            if stop[length - 1] == content[-1] and content.endswith(stop[:length])
-        )
-        content = content[: len(content) - max(held, default=0)]
-        reasoning = parsed.reasoning
+        """As much of an unfinished answer as no later token can change."""
+        reasoning = self._reasoning.decode(errors="replace")
         if self.phase is Phase.REASONING:
-            reasoning = reasoning.rstrip("\ufffd").rstrip(_UNSETTLED)
-        return Parsed(content.decode(), reasoning)
+            return Parsed("", reasoning.rstrip("\ufffd").rstrip(_UNSETTLED))
+        if self.phase is Phase.CALLS:
+            content = self._content.decode(errors="replace")
+            return Parsed(self._shown(content), reasoning, self._read_calls(is_open=True))
+        kept = self._content[: len(self._content) - self._open_content_bytes()].decode(errors="replace")
+        return Parsed(self._shown(kept).rstrip("\ufffd").rstrip(_UNSETTLED), reasoning)
+
+    @property
+    def open_bytes(self) -> int:
+        """How much of the end of an unfinished answer a stop string may yet take."""
+        if self.phase is Phase.CALLS:
+            return 0
+        return max(self._open_content_bytes(), _begun(self._marker_stop, self._written))
+
+    def _shown(self, content: str) -> str:
+        return content
+
+    def _read_calls(self, is_open: bool) -> list[Call]:
+        """If more may be written, the last one's arguments have only what is sure to stay."""
+        return []
+
+    def _open_content_bytes(self) -> int:
+        # What is held back for a call has not been searched yet.
+        content = self._content.rstrip(_UNSETTLED.encode())
+        sure = len(content) - _begun(self._stop, content)
+        if begun := _begun(self._marker_stop, self._written):
+            sure = min(sure, self._content_before(len(self._written) - begun))
+        return len(self._content) - sure
+
+    def _content_before(self, written_bytes: int) -> int:
+        written, content = next(lengths for lengths in reversed(self._lengths) if lengths[0] <= written_bytes)
+        return content + written_bytes - written
 
     def _add_content(self, data: bytes) -> None:
         self._content += data
@@ -114,3 +134,21 @@ class Parser:
         starts = ((stop, text.find(stop, max(0, searched - len(stop) + 1), until)) for stop in stops)
         found = [(start + len(stop), start) for stop, start in starts if start >= 0]
         return min(found) if found and self.heeds_stop else None
+
+
+def without_start_of(ending: str, text: str) -> str:
+    """An unfinished text, less what may prove to be part of a character, or of its ending."""
+    text = text.rstrip("\ufffd")
+    begun = (length for length in range(1, len(ending)) if text.endswith(ending[:length]))
+    return text[: len(text) - max(begun, default=0)]
+
+
+def _begun(stops: Sequence[bytes], text: bytearray) -> int:
+    """The length of the longest start of a stop string with which the text ends."""
+    lengths = (
+        length
+        for stop in stops
+        for length in range(1, min(len(stop), len(text)) + 1)
+        if stop[length - 1] == text[-1] and text.endswith(stop[:length])
+    )
+    return max(lengths, default=0)

@@ -2,25 +2,36 @@
 
 import codecs
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import chain, islice
 from typing import Any
 
-from haloq.api.wire.deltas import Delta, Transcript
+from haloq.api.wire.deltas import Delta, Kind, in_order
 from haloq.api.wire.endpoints import Wording
 from haloq.api.wire.messages import NAMESPACE_SEPARATOR
 from haloq.worker.engine.job import Job, Outcome
 from haloq.worker.engine.logprobs import Alternatives
 from haloq.worker.frontend.answer import Answer
-from haloq.worker.frontend.parser import Call
+from haloq.worker.frontend.parser import Call, Parsed, Phase
 from haloq.worker.frontend.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 Listed = Callable[[Iterator[Any]], Iterable[Any]]
 Scores = tuple[float, Alternatives] | None
 _SPELLINGS = 4096
+_SCORES_IN_A_DELTA = 256  # an echo or a resumed answer has many at once
+
+
+@dataclass
+class _Stream:
+    """How much of an answer has been streamed."""
+
+    length: int = 0
+    scored: Counter[Kind] = field(default_factory=Counter)
+    rows: Iterator[tuple[int, Scores, int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,17 +50,45 @@ class Prepared:
     with_prompt_logprobs: bool = False
     with_reasoning: bool = True
     warnings: Sequence[str] = ()
-    _streamed: Transcript = field(default_factory=Transcript)
+    tokens_as_ids: bool = False
+    _streams: dict[int, _Stream] = field(default_factory=dict)
 
     def deltas(self) -> Iterator[Delta]:
-        """The text that has settled since the last call. Tool calls come whole, with the response."""
+        """What has settled since the last call."""
         for index, answer in enumerate(() if self.only_echo else self.answers):
+            if not answer.tokens:
+                continue
+            stream = self._streams.setdefault(index, _Stream())
             parsed = answer.parser.result() if answer.finished else answer.parser.settled()
-            texts = (
-                Delta(index, "reasoning", 0, parsed.reasoning if self.with_reasoning else ""),
-                Delta(index, "content", 0, self.echo + parsed.content),
-            )
-            yield from filter(None, map(self._streamed.add, texts))
+            reasoning = parsed.reasoning if self.with_reasoning else ""
+            content = "" if answer.parser.phase is Phase.REASONING else self.echo + parsed.content
+            for part in in_order(index, reasoning, content, self._calls(parsed, index)):
+                text, scored = part.text[stream.length - part.offset :], stream.scored[part.kind]
+                scores = self._next_scores(answer, stream, part.kind)
+                if text or scores:
+                    offset = part.offset + len(part.text) - len(text)
+                    yield part._replace(offset=offset, text=text, scored=scored, scores=scores)
+                stream.length += len(text)
+                stream.scored[part.kind] += len(scores)
+
+    def _next_scores(self, answer: Answer, stream: _Stream, kind: Kind) -> list[Any]:
+        if not answer.logprobs or kind == "arguments" or (kind == "reasoning" and not self.with_reasoning):
+            return []
+        shown = self._shown_count(answer)
+        start = 0 if kind == "reasoning" else answer.reasoning_tokens
+        stop = min(shown, answer.reasoning_tokens) if kind == "reasoning" else shown
+        start += stream.scored[kind]
+        if self.is_chat:
+            return list(self._chat_scores(answer, start, min(stop, start + _SCORES_IN_A_DELTA)))
+        if kind == "reasoning":
+            return []
+        stream.rows = stream.rows or self._scored(answer)
+        stop += len(self.job.prompt) * self._scores_echo
+        rows = islice(stream.rows, max(0, min(stop - start, _SCORES_IN_A_DELTA)))
+        return [
+            (self._name(token), scores and scores[0], self._best(token, scores), offset)
+            for token, scores, offset in rows
+        ]
 
     def head(self, model: str, fingerprint: str) -> Json:
         """Ids and the time come from the request, so a second attempt gives the same ones."""
@@ -117,47 +156,47 @@ class Prepared:
 
     def _chat_choice(self, answer: Answer, index: int, listed: Listed) -> Json:
         parsed = answer.parser.result()
-        message: Json = {"role": "assistant", "content": parsed.content, "refusal": None}
+        message: Json = {"role": "assistant", "content": self.echo + parsed.content, "refusal": None}
         if answer.reasoning_tokens and self.with_reasoning:
             message["reasoning_content"] = parsed.reasoning
         if parsed.calls:
-            message["content"] = parsed.content or None
-            message["tool_calls"] = [
-                {
-                    "id": "call_" + _digest(self.job.identity, index, number),
-                    "type": "function",
-                    **_called(call),
-                }
-                for number, call in enumerate(parsed.calls)
-            ]
+            message["content"] = message["content"] or None
+            message["tool_calls"] = self._calls(parsed, index)
         logprobs = self._chat_logprobs(answer, listed) if answer.logprobs else None
         return {"message": message, "logprobs": logprobs}
+
+    def _calls(self, parsed: Parsed, index: int) -> list[Json]:
+        return [
+            {"id": "call_" + _digest(self.job.identity, index, number), "type": "function", **_called(call)}
+            for number, call in enumerate(parsed.calls)
+        ]
 
     @cached_property
     def _spelling(self) -> Callable[[int], tuple[str, list[int]]]:
         """A long answer lists the same tokens thousands of times."""
-        token_bytes = self.tokenizer.token_bytes
+        token_bytes, as_ids = self.tokenizer.token_bytes, self.tokens_as_ids
 
         def spelling(token: int) -> tuple[str, list[int]]:
             data = token_bytes(token)
-            return data.decode(errors="replace"), list(data)
+            return f"token_id:{token}" if as_ids else data.decode(errors="replace"), list(data)
 
         return lru_cache(_SPELLINGS)(spelling)
 
     def _chat_logprobs(self, answer: Answer, listed: Listed) -> Json:
+        shown, reasoned = self._shown_count(answer), answer.reasoning_tokens
+        logprobs: Json = {"content": listed(self._chat_scores(answer, reasoned, shown)), "refusal": None}
+        if reasoned and self.with_reasoning:
+            logprobs["reasoning_content"] = listed(self._chat_scores(answer, 0, min(reasoned, shown)))
+        return logprobs
+
+    def _chat_scores(self, answer: Answer, start: int, stop: int) -> Iterator[Json]:
         def entry(token: int, logprob: float) -> Json:
             text, data = self._spelling(token)
             return {"token": text, "logprob": logprob, "bytes": data}
 
-        def entries(start: int, stop: int | None) -> Iterator[Json]:
-            scored = zip(self._shown_tokens(answer), answer.logprobs, strict=False)
-            for token, (own, top) in islice(scored, start, stop):
-                yield entry(token, own) | {"top_logprobs": [entry(*other) for other in top]}
-
-        logprobs: Json = {"content": listed(entries(answer.reasoning_tokens, None)), "refusal": None}
-        if answer.reasoning_tokens and self.with_reasoning:
-            logprobs["reasoning_content"] = listed(entries(0, answer.reasoning_tokens))
-        return logprobs
+        for at in range(start, stop):
+            own, top = answer.logprobs[at]
+            yield entry(answer.tokens[at], own) | {"top_logprobs": [entry(*other) for other in top]}
 
     def _completion_choice(self, answer: Answer, index: int, listed: Listed) -> Json:
         text = self.echo + ("" if self.only_echo else answer.parser.result().content)
@@ -165,33 +204,41 @@ class Prepared:
         return {"text": text, "logprobs": logprobs}
 
     def _completion_logprobs(self, answer: Answer, listed: Listed) -> Json:
-        def name(token: int) -> str:
-            """Tokens are keys here, so parts of characters need names that differ."""
-            data = self.tokenizer.token_bytes(token)
-            try:
-                return data.decode()
-            except UnicodeDecodeError:
-                return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-        def best(token: int, scores: Scores) -> Json | None:
-            return scores and {name(other): value for other, value in [*scores[1], (token, scores[0])]}
+        def scored() -> Iterator[tuple[int, Scores, int]]:
+            count = len(self.job.prompt) * self._scores_echo + self._shown_count(answer)
+            return islice(self._scored(answer), count)
 
         return {
-            "tokens": listed(name(token) for token, _, _ in self._scored(answer)),
-            "token_logprobs": listed(scores and scores[0] for _, scores, _ in self._scored(answer)),
-            "top_logprobs": listed(best(token, scores) for token, scores, _ in self._scored(answer)),
-            "text_offset": listed(offset for _, _, offset in self._scored(answer)),
+            "tokens": listed(self._name(token) for token, _, _ in scored()),
+            "token_logprobs": listed(scores and scores[0] for _, scores, _ in scored()),
+            "top_logprobs": listed(self._best(token, scores) for token, scores, _ in scored()),
+            "text_offset": listed(offset for _, _, offset in scored()),
         }
 
+    def _name(self, token: int) -> str:
+        """Tokens are keys in a completion, so parts of characters need names that differ."""
+        data = self.tokenizer.token_bytes(token)
+        try:
+            return f"token_id:{token}" if self.tokens_as_ids else data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _best(self, token: int, scores: Scores) -> Json | None:
+        return scores and {self._name(other): value for other, value in [*scores[1], (token, scores[0])]}
+
+    @property
+    def _scores_echo(self) -> bool:
+        return bool(self.echo) and self.job.prompt_top_logprobs is not None
+
     def _scored(self, answer: Answer) -> Iterator[tuple[int, Scores, int]]:
-        """Each token of a completion, with its place in the text."""
-        if self.echo and self.job.prompt_top_logprobs is not None:
+        """Each token of a completion, with its place in the text. It follows an answer that still grows."""
+        if self._scores_echo:
             prompt = self.job.prompt.tolist()
             scored = chain([None], self.job.prompt_logprobs)  # nothing predicts the first token
             yield from zip(prompt, scored, self._echo_offsets(prompt), strict=True)
         decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), len(self.echo)
-        for token, scores in zip(self._shown_tokens(answer), answer.logprobs, strict=False):
-            yield token, scores, offset
+        for at, token in enumerate(answer.tokens):
+            yield token, answer.logprobs[at], offset
             if answer.parser.shows_control or not self.tokenizer.is_control(token):
                 offset += len(decoder.decode(self.tokenizer.token_bytes(token)))
 
@@ -223,16 +270,18 @@ class Prepared:
         added = offsets.pop() + len(decoder.decode(b"", final=True)) - len(self.echo)
         return [max(0, offset - added) for offset in offsets]
 
-    def _shown_tokens(self, answer: Answer) -> list[int]:
-        """Without the token that ended the answer, or those that a stop string took whole."""
+    def _shown_count(self, answer: Answer) -> int:
+        """Its tokens, without the one that ended it, or those that a stop string took whole or may yet."""
         if self.only_echo:
-            return []
-        tokens = answer.tokens[: len(answer.tokens) - answer.ends_unseen]
-        cut_bytes = answer.parser.cut_bytes
-        while cut_bytes and tokens and (size := len(self.tokenizer.token_bytes(tokens[-1]))) <= cut_bytes:
+            return 0
+        tokens, count = answer.tokens, len(answer.tokens) - answer.ends_unseen
+        cut_bytes = answer.parser.cut_bytes if answer.finished else answer.parser.open_bytes
+        while (
+            cut_bytes and count and (size := len(self.tokenizer.token_bytes(tokens[count - 1]))) <= cut_bytes
+        ):
             cut_bytes -= size
-            tokens.pop()
-        return tokens
+            count -= 1
+        return count
 
 
 def _called(call: Call) -> Json:

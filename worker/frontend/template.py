@@ -2,19 +2,20 @@
 
 import json
 import re
+from collections.abc import Collection
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from haloq.api.wire.bodies import ChatBody
-from haloq.api.wire.fields import invalid, unsupported
+from haloq.api.wire.fields import invalid, printable, unsupported
 from haloq.api.wire.messages import ImageUrl, Message
 from haloq.worker.frontend.formats import Reply, Segment, content_segments, plain_reply, with_closing_text
 from haloq.worker.frontend.tokenizer import Marker, Tokenizer
 
 if TYPE_CHECKING:
-    from jinja2 import Template
+    from jinja2 import Environment, Template
 
 # A body never holds a lone surrogate, so those can stand in for what a template must pass on unread.
 _FIRST_STAND_IN = 0xD800
@@ -25,6 +26,10 @@ _KNOWS_IMAGES = re.compile(r"""==\s*['"]image['"]""")
 _IMAGE_MARKER = "<image>"
 # These tags only mark spans for training.
 _GENERATION_TAG = re.compile(r"(?<=\{%)([-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+_SET_BY_US = {
+    *("messages", "tools", "add_generation_prompt", "enable_thinking", "reasoning_effort"),
+    *("bos_token", "eos_token", "strftime_now", "raise_exception"),
+}
 
 
 class TemplateFormat:
@@ -74,9 +79,25 @@ class TemplateFormat:
         refuse_thinking(body)
 
     def _prompt_text(self, body: ChatBody, history: list[Message], submitted_at: float) -> str:
-        return self._run_template(history, submitted_at)
+        return self._run_template(history, submitted_at, **self._own_variables(body))
 
-    def _run_template(self, messages: list[Message], submitted_at: float, **variables: Any) -> str:
+    def _own_variables(self, body: ChatBody) -> dict[str, Any]:
+        """Those that the request gives the template."""
+        if body.chat_template_kwargs:
+            refuse_variables(body, self._variables)
+        variables: dict[str, Any] = self._disarm_all(body.chat_template_kwargs)
+        return variables
+
+    @cached_property
+    def _variables(self) -> set[str]:
+        from jinja2 import TemplateError, meta
+
+        try:
+            return meta.find_undeclared_variables(self._environment.parse(self._plain_source)) - _SET_BY_US
+        except TemplateError as error:
+            raise invalid("messages", f"the model's chat template failed: {error}") from None
+
+    def _run_template(self, messages: list[Message], submitted_at: float, /, **variables: Any) -> str:
         if not self._source:
             raise invalid("messages", "this model has no chat template; use /v1/completions")
         tokenizer = self._tokenizer
@@ -84,9 +105,8 @@ class TemplateFormat:
         try:
             return self._template.render(
                 messages=[self._template_message(message) for message in messages],
-                documents=None,
                 add_generation_prompt=True,
-                **{"tools": None, "enable_thinking": False} | variables,
+                **{"documents": None, "tools": None, "enable_thinking": False} | variables,
                 strftime_now=datetime.fromtimestamp(submitted_at, UTC).strftime,
                 **{name: tokenizer.spelling(token) for name, token in named.items() if token is not None},
             )
@@ -96,14 +116,21 @@ class TemplateFormat:
 
     @cached_property
     def _template(self) -> "Template":
+        return self._environment.from_string(self._plain_source, globals={"raise_exception": _raise})
+
+    @property
+    def _plain_source(self) -> str:
+        return _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self._source)
+
+    @cached_property
+    def _environment(self) -> "Environment":
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
-        source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self._source)
-        return environment.from_string(source, globals={"raise_exception": _raise})
+        return environment
 
     def _template_message(self, message: Message) -> dict[str, Any]:
         fields = {
@@ -143,10 +170,24 @@ class TemplateFormat:
 
         return self._initial.sub(hide, text)
 
+    def _disarm_all(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._disarm(key): self._disarm_all(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._disarm_all(each) for each in value]
+        return self._disarm(value) if isinstance(value, str) else value
+
     def _restore(self, text: str) -> str:
         for initial, stand_in in self._stand_ins.items():
             text = text.replace(stand_in, initial)
         return text
+
+
+def refuse_variables(body: ChatBody, known: Collection[str]) -> None:
+    for name in sorted(body.chat_template_kwargs.keys() - set(known)):
+        takes = ", ".join(sorted({*known, "enable_thinking", "reasoning_effort"}))
+        reason = f"is not read by this model's chat template, which takes {takes}"
+        raise unsupported(f"chat_template_kwargs.{printable(name)}", reason)
 
 
 def refuse_tools(body: ChatBody) -> None:

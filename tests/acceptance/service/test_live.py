@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from haloq.api import Client
-from support.service import Haloq, chat_line, has_ended, wait_until
+from support.service import Haloq, chat_line, has_ended, read_jsonl, wait_until
 from support.vision import asking, noise_image, tiny_vision
 
 USER = [{"role": "user", "content": "Name a knot."}]
@@ -80,13 +80,14 @@ def test_a_chat_is_the_same_plain_streamed_and_in_a_batch(box, name):
             assert "".join(each["delta"].get(field, "") for each in pieces) == (
                 whole["message"].get(field) or ""
             )
+            scores = [entry for each in pieces for entry in (each["logprobs"] or {}).get(field, [])]
+            assert scores == (whole["logprobs"] or {}).get(field, [])
+        assert pieces[-1]["finish_reason"] == whole["finish_reason"]
         calls = [call for each in pieces for call in each["delta"].get("tool_calls", [])]
-        assert calls == [{"index": 0, **call} for call in whole["message"].get("tool_calls", [])]
         assert bool(calls) == (name == "tools")
-        assert (pieces[-1]["finish_reason"], pieces[-1]["logprobs"]) == (
-            whole["finish_reason"],
-            whole["logprobs"],
-        )
+        for call in whole["message"].get("tool_calls", []):
+            assert (calls[0]["id"], calls[0]["function"]["name"]) == (call["id"], "ping")
+            assert "".join(each["function"]["arguments"] for each in calls) == call["function"]["arguments"]
 
 
 @pytest.mark.parametrize("tools", [{}, {"tools": [{"type": "function", **PING}], "tool_choice": "required"}])
@@ -186,6 +187,17 @@ def test_a_call_passes_a_full_batch_streams_and_ends_when_its_client_leaves(box)
         box.client.cancel(batch.id)
     wait_until(lambda: box.client.workers()[0].state == "idle")
     assert box.client.workers()[0].counters["decode_tokens"] < 8000
+
+
+def test_a_schedule_fires_with_no_other_command_running(box):
+    (inbox := box.haloq.folder / "inbox").mkdir()
+    (inbox / "a.txt").write_text("A rope.")
+    results = box.haloq.folder / "results"
+    options = ["--prompt", "What?", "--max-tokens", 2, "--settle", "0s", "--cron", "* * * * * *"]
+    box.haloq("schedule", "add", "often", inbox, "--output", results, *options)
+    (written,) = wait_until(lambda: list(results.glob("*.jsonl")))
+    assert read_jsonl(written)[0]["response"]["status_code"] == 200
+    box.haloq("schedule", "remove", "often")
 
 
 def test_other_commands_find_the_box_and_it_keeps_its_batches_over_a_restart(box):

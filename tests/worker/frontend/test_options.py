@@ -2,21 +2,19 @@
 
 import json
 import re
-from random import Random
 
 import pytest
 from openai.types.responses import Response
 
 from haloq.api.sources.jsonl import JsonlSource
 from haloq.api.wire.bodies import CHAT_URL, parse_body
-from haloq.api.wire.deltas import Transcript
 from haloq.api.wire.endpoints import RESPONSES_URL
 from haloq.api.wire.errors import RequestError
 from haloq.api.wire.results import Result
 from haloq.worker.frontend.deepseek.markup import ASSISTANT, BOS, DSML, END_THINK, USER
-from haloq.worker.frontend.tagged import markup as tagged
+from haloq.worker.frontend.frontend import Frontend
 from haloq.worker.frontend.tokenizer import Marker
-from support.chat import SUBMITTED_AT, feed, noise, prepare, respond, scripted, tiny_frontend
+from support.chat import SUBMITTED_AT, noise, prepare, respond, scripted, tiny_frontend, vocabulary_file
 from support.shared import fixture_path
 
 OFF = {"reasoning_effort": "none"}
@@ -122,6 +120,7 @@ def said(**message):
             {},
         ),
         ({"guided_json": "{}"}, {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}}),
+        ({"length_penalty": 1.2, "vllm_xargs": {}, "documents": [], "logits_processors": []}, {}),
         ({"guided_choice": ["a"]}, {"structured_outputs": {"choice": ["a"]}}),
         (
             {"messages": [{"role": "assistant", "content": "a"}], "continue_final_message": True},
@@ -174,35 +173,57 @@ def test_vllms_fields_shape_the_answer(llama):
         prepare(llama, prompt="x", guided_regex="(")
 
 
+def test_vllms_fields_cut_the_prompt_and_word_the_response(llama):
+    cut = {"truncate_prompt_tokens": 2, "truncation_side": "right"}
+    assert prepare(llama, prompt=[5, 6, 7], **cut).job.prompt.tolist() == [5, 6]
+    (token,), as_ids = llama.tokenizer.encode("a"), {"return_tokens_as_token_ids": True}
+    assert choice(llama, ["a"], prompt="x", logprobs=0, **as_ids)["logprobs"]["tokens"] == [
+        f"token_id:{token}"
+    ]
+    (entry,) = choice(llama, ["a"], logprobs=True, **as_ids)["logprobs"]["content"]
+    assert (entry["token"], entry["bytes"]) == (f"token_id:{token}", [97])
+    begun = {"messages": [USUAL, {"role": "assistant", "content": "One"}], "continue_final_message": True}
+    assert choice(llama, [" two"], echo=True, **begun)["message"]["content"] == "One two"
+    assert choice(llama, ["two"], echo=True)["message"]["content"] == "two"
+
+
+@pytest.mark.parametrize("grammar", ['root ::= "x" d d\nd ::= [0-9]', 'start: "x" D D\nD: /[0-9]/'])
+def test_a_grammar_holds_in_gbnf_and_in_lark(llama, grammar):
+    assert choice(llama, ["x42"], prompt="x", guided_grammar=grammar)["text"] == "x42"
+    assert re.fullmatch(r"x\d\d", choice(llama, ["no"], prompt="x", guided_grammar=grammar)["text"])
+
+
+@pytest.mark.parametrize("grammar", ["?", "root ::= missing", "start: missing", "root ::= " + "(" * 20_000])
+def test_a_bad_grammar_is_refused(llama, grammar):
+    with pytest.raises(RequestError, match=r"^structured_outputs"):
+        prepare(llama, prompt="x", structured_outputs={"grammar": grammar})
+
+
 @pytest.mark.parametrize(
-    "body",
+    ("options", "text"),
     [
-        {"stop": ["e\n", "é<x"], "tools": [PING], "reasoning_budget": 9},
-        {"stop": "ab", **OFF},
-        {"include_reasoning": False, "reasoning_budget": 4},
-        {"response_format": {"type": "json_object"}, **OFF},
-        {"prompt": "x", "echo": True, "stop": "\n\n"},
+        ({}, r'\{ "a": 1\}'),
+        ({"disable_any_whitespace": True}, r'\{"a":1\}'),
+        ({"whitespace_pattern": "\t"}, r'\{\t?"a"\t?:\t?1\t?\}'),
     ],
 )
-@pytest.mark.parametrize("architecture", ["deepseek41", "qwen3"])
-def test_the_deltas_add_up_to_the_answer(architecture, body):
-    frontend, streamed = tiny_frontend(architecture), 0
-    call = CALL if architecture == "deepseek41" else ["\n", tagged.CALL, '\n{"name": "ping"']
-    for seed in range(16):
-        pieces = Random(seed).choices(["a", "b", "e", "é", "🌊", " ", "\n", "<", "```", "{", END_THINK], k=20)
-        script = scripted(frontend, *pieces, *call * (seed % 2))
-        prepared = prepare(frontend, temperature=0, max_tokens=30 + 3 * seed, **body)
-        (answer,), transcript = prepared.answers, Transcript()
-        while not answer.finished:
-            streamed += len(transcript.text(0, "content"))
-            feed(prepared.job, answer, script(answer.tokens))
-            for delta in prepared.deltas():
-                assert transcript.add(delta) == delta
-        (whole,) = respond(prepared, script)["choices"]
-        message = whole.get("message") or {"content": whole["text"]}
-        assert transcript.text(0, "content") == (message["content"] or "")
-        assert transcript.text(0, "reasoning") == message.get("reasoning_content", "")
-    assert streamed
+def test_the_whitespace_of_json_can_be_chosen(llama, options, text):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    rules = {"json": schema | {"type": "object"}, **options}
+    assert re.fullmatch(text, choice(llama, ['{ "a": 1}'], structured_outputs=rules)["message"]["content"])
+
+
+def test_a_template_gets_the_variables_that_it_reads_and_no_others(tmp_path, deepseek):
+    frontend = Frontend(
+        vocabulary_file(tmp_path, "{{ documents[0].text }}/{{ tone }}/{{ messages[0].content }}")
+    )
+    marker = a_marker(frontend).spelling
+    prompt = prepare(frontend, documents=[{"text": marker}], chat_template_kwargs={"tone": "dry"}).job.prompt
+    assert prompt.tolist() == frontend.tokenizer.encode(f"{marker}/dry/Hi")
+    for each in (frontend, deepseek, tiny_frontend("qwen3")):
+        for name in ("tones", "messages"):
+            with pytest.raises(RequestError, match=f"chat_template_kwargs.{name}: is not read"):
+                prepare(each, chat_template_kwargs={name: "x"})
 
 
 def test_a_response_is_the_chat_that_it_stands_for_and_can_be_sent_back(deepseek):

@@ -1,11 +1,11 @@
 """The parsers of a model's text, on tokens in any order. No grammar keeps these in shape."""
 
 import random
+from itertools import pairwise
 
 import pytest
 
 from haloq.api.wire.bodies import parse_body
-from haloq.api.wire.deltas import Delta, Transcript
 from haloq.api.wire.source import ENDPOINTS
 from haloq.worker.frontend.options import with_options
 from haloq.worker.frontend.parser import Phase
@@ -40,21 +40,19 @@ def test_any_tokens_parse_and_what_was_streamed_stands(architecture, rounds):
         if architecture != "llama":
             body |= {"tools": [TOOL], "thinking": {"type": chance.choice(["enabled", "disabled"])}}
         request = parse_body(ENDPOINTS[0], body)
-        parser, streamed = with_options(frontend.format.reply(request), request).new_parser(), Transcript()
+        parser, streamed = with_options(frontend.format.reply(request), request).new_parser(), []
         stretches = (chance.choice(chance.choice([markers, texts, texts, texts])) for _ in range(60))
         for token in [token for stretch in stretches for token in stretch]:
             parser.feed(token)
             parser.seek_marker_stop(token)
             if parser.stopped:
                 break
-            settled = parser.settled()
-            streamed.add(Delta(0, "content", 0, settled.content))
-            streamed.add(Delta(0, "reasoning", 0, settled.reasoning))
+            streamed.append(parser.settled())
         parser.close()
         parsed = parser.result()
         phases.add(parser.phase)
-        assert parsed.content.startswith(streamed.text(0, "content"))
-        assert parsed.reasoning.startswith(streamed.text(0, "reasoning"))
+        for earlier, later in pairwise([*streamed, parsed]):
+            assert later.content.startswith(earlier.content) and later.reasoning.startswith(earlier.reasoning)
         for text in (parsed.content, parsed.reasoning, *(call.arguments for call in parsed.calls)):
             text.encode()  # no stand-in for a marker is left in it
     assert architecture == "llama" or Phase.CALLS in phases

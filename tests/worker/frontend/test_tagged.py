@@ -11,36 +11,15 @@ from haloq.api.wire.errors import RequestError
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.files.layouts.vision import companion_path
 from haloq.worker.frontend.frontend import Frontend
-from haloq.worker.frontend.tagged.markup import CALL, END_CALL, END_THINK, THINK
-from haloq.worker.frontend.tokenizer import Marker, Tokenizer
+from haloq.worker.frontend.tagged.markup import END_THINK, THINK
+from haloq.worker.frontend.tokenizer import Tokenizer
 from support.chat import USER, noise, prepare, respond, scripted, tiny_frontend
 from support.gguf_edits import edited
 from support.models import tiny_model
 from support.peer import peer_path
+from support.tool_calls import ARGUMENTS, PARAMETERS, tool, written_call
 
 SYNTAXES = ("qwen3", "qwen35", "glm5-next")
-PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "city": {"type": "string"},
-        "zip": {"type": "string"},
-        "days": {"type": "integer", "minimum": 1, "maximum": 9},
-        "unit": {"enum": ["C", "Celsius", "1"]},
-        "note": {"type": ["string", "null"]},
-        "code": {"type": "string", "pattern": "^[0-9]{3}$"},
-        "hours": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
-    },
-    "required": ["days", "unit", "code"],
-    "additionalProperties": False,
-}
-ARGUMENTS = {
-    "city": 'Zoë\'s "<b>"\n\nend\n',
-    "zip": "123",
-    "days": 3,
-    "unit": "1",
-    "note": None,
-    "hours": [True],
-}
 SCHEMA = {
     "type": "object",
     "properties": {"ok": {"type": "boolean"}},
@@ -48,28 +27,6 @@ SCHEMA = {
     "additionalProperties": False,
 }
 FORMAT = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
-
-
-def tool(name="weather", **fields):
-    return {"type": "function", "function": {"name": name, "parameters": PARAMETERS, **fields}}
-
-
-def written_call(architecture, name, arguments):
-    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
-    if architecture == "qwen3":
-        return [
-            CALL,
-            f'\n{{"name": "{name}", "arguments": {json.dumps(arguments, ensure_ascii=False)}}}\n',
-            END_CALL,
-        ]
-    if architecture == "qwen35":
-        listed = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-        return [CALL, f"\n<function={name}>\n{listed}</function>\n", END_CALL]
-    tags = [Marker(f"<{end}arg_{part}>") for part in ("key", "value") for end in ("", "/")]
-    listed = [
-        each for key, value in values.items() for each in (tags[0], key, tags[1], tags[2], value, tags[3])
-    ]
-    return [CALL, name, *listed, END_CALL]
 
 
 def choice_of(frontend, logits_after, **body):

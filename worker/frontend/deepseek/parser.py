@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from haloq.worker.frontend.deepseek.markup import DSML, END_THINK
-from haloq.worker.frontend.parser import Call, Parsed, Parser, Phase
+from haloq.worker.frontend.parser import Call, Parser, Phase, without_start_of
 from haloq.worker.frontend.tokenizer import Tokenizer
 
 _MARK = "\ud800"  # stands for the DSML token: decoded text never holds a surrogate
@@ -34,7 +34,6 @@ class DeepSeekParser(Parser):
         self._json_object = json_object
         self._end_think = tokenizer.markers.get(END_THINK.spelling)
         self._dsml = tokenizer.markers.get(DSML.spelling) if tools else None
-        self._reasoning = bytearray()
         self._block = [bytearray()]  # the stretches between DSML tokens
 
     def feed(self, token: int) -> None:
@@ -53,14 +52,12 @@ class DeepSeekParser(Parser):
             text[:] = text.rstrip(b"\n")
             self.phase, self._begun = Phase.CONTENT, False
 
-    def result(self) -> Parsed:
-        content = super().result().content
+    def _shown(self, content: str) -> str:
+        return _json_part(content) if self._json_object else content
+
+    def _read_calls(self, is_open: bool) -> list[Call]:
         block = _MARK.join(stretch.decode(errors="replace") for stretch in self._block)
-        return Parsed(
-            _json_part(content) if self._json_object else content,
-            self._reasoning.decode(errors="replace"),
-            list(_calls(block)),
-        )
+        return list(_calls(without_start_of(f"</{_MARK}", block) if is_open else block))
 
     def _add_text(self, data: bytes) -> None:
         if not self._begun:

@@ -18,6 +18,7 @@ from haloq.worker.frontend.deepseek.markup import ASSISTANT, DSML, END_THINK, SY
 from haloq.worker.frontend.deepseek.parser import DeepSeekParser
 from haloq.worker.frontend.formats import Reply, Segment, content_segments, with_closing_text
 from haloq.worker.frontend.parser import Phase
+from haloq.worker.frontend.template import refuse_variables
 from haloq.worker.frontend.tokenizer import Marker, Tokenizer
 
 _DEFAULT_LEVEL = 75
@@ -33,6 +34,7 @@ class DeepSeekFormat:
         self.default_top_p = 1.0 if version.is_1017 else 0.95  # as each checkpoint's makers advise
 
     def render(self, body: ChatBody, submitted_at: float) -> list[Segment]:
+        refuse_variables(body, known=())
         level = _think_level(body)
         given, instructions = body.messages, self._tool_instructions(body)
         if wanted_format := self._format_instruction(body):

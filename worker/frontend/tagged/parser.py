@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from haloq.api.wire.messages import Function
-from haloq.worker.frontend.parser import Call, Parsed, Parser, Phase
+from haloq.worker.frontend.parser import Call, Parser, Phase, without_start_of
 from haloq.worker.frontend.tagged.markup import CALL, END_THINK, MARKERS, Arguments, CallSyntax, Markup
-from haloq.worker.frontend.tagged.values import as_json
+from haloq.worker.frontend.tagged.values import as_json, is_plain_from_the_start
 from haloq.worker.frontend.tokenizer import Marker, Tokenizer
 
 # Decoded text never holds a surrogate.
@@ -35,7 +35,6 @@ class TaggedParser(Parser):
         self._syntax, self._tools = syntax, {tool.name: tool for tool in tools}
         self._markers = {tokenizer.markers.get(marker.spelling): marker for marker in MARKERS}
         self._skips_newlines = reasons and not begun
-        self._reasoning = bytearray()
         self._calls: list[bytearray | Marker] = []
 
     def feed(self, token: int) -> None:
@@ -54,13 +53,14 @@ class TaggedParser(Parser):
         elif self.shows_control or not self._tokenizer.is_control(token):
             self._add_text(data)
 
-    def result(self) -> Parsed:
+    def _read_calls(self, is_open: bool) -> list[Call]:
         written = "".join(
             _STAND_INS[part] if isinstance(part, Marker) else part.decode(errors="replace")
             for part in self._calls
         )
-        calls = [call for text in written.split(_STAND_INS[CALL])[1:] if (call := self._read_call(text))]
-        return Parsed(super().result().content, self._reasoning.decode(errors="replace"), calls)
+        texts = written.split(_STAND_INS[CALL])[1:]
+        calls = (self._read_call(text, is_open and at == len(texts)) for at, text in enumerate(texts, 1))
+        return list(filter(None, calls))
 
     def _add_text(self, data: bytes) -> None:
         if self._skips_newlines:
@@ -71,7 +71,7 @@ class TaggedParser(Parser):
         else:
             self._add_content(data)
 
-    def _read_call(self, text: str) -> Call | None:
+    def _read_call(self, text: str, is_open: bool) -> Call | None:
         """None until its name is whole. One that was cut short keeps its unfinished arguments."""
         syntax = self._syntax
         assert syntax
@@ -82,20 +82,26 @@ class TaggedParser(Parser):
         text, after_name = text[len(name) :], _text_of(syntax.after_name)
         text = text[len(after_name) :] if text.startswith(after_name) else ""
         text, finished, _ = text.partition(_text_of(syntax.ending))
+        is_open = is_open and not finished
         if not syntax.arguments:
+            text = without_start_of(_text_of(syntax.ending), text) if is_open else text
             with suppress(ValueError, RecursionError):  # it may have been cut short within its ending
                 text = text[: json.JSONDecoder().raw_decode(text)[1]]
             return Call(name, text)
-        members = ", ".join(_members(self._tools[name], syntax.arguments, text))
+        members = ", ".join(_members(self._tools[name], syntax.arguments, text, is_open))
         return Call(name, "{" + members + "}" * bool(finished))
 
 
-def _members(tool: Function, arguments: Arguments, text: str) -> Iterator[str]:
+def _members(tool: Function, arguments: Arguments, text: str, is_open: bool) -> Iterator[str]:
     before_key, after_key, after_value = map(_text_of, arguments)
     while text.startswith(before_key):
         key, has_value, text = text[len(before_key) :].partition(after_key)
         value, finished, text = text.partition(after_value)
         if has_value:
+            if is_open and not finished:
+                value = without_start_of(after_value, value)
+                if not is_plain_from_the_start(tool, key, value):
+                    return
             value = value.rstrip("".join(_STAND_INS.values()))  # an ending that was cut short
             yield f"{json.dumps(key, ensure_ascii=False)}: {as_json(tool, key, value, bool(finished))}"
 

@@ -83,6 +83,7 @@ class TaggedFormat(TemplateFormat):
             for each in body.active_tools
         ]
         variables = {"tools": self._disarm_all(tools) or None, "enable_thinking": thinks}
+        variables |= self._own_variables(body)
         text = self._run_template(
             _arranged(history), submitted_at, **variables, **self._effort(body) if thinks else {}
         )
@@ -113,13 +114,6 @@ class TaggedFormat(TemplateFormat):
         if message.tool_call_id is not None:
             fields["tool_call_id"] = self._disarm(message.tool_call_id)
         return fields
-
-    def _disarm_all(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._disarm(key): self._disarm_all(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [self._disarm_all(each) for each in value]
-        return self._disarm(value) if isinstance(value, str) else value
 
 
 def _arranged(given: list[Message]) -> list[Message]:

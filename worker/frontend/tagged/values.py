@@ -1,6 +1,7 @@
 """An argument's value comes with no sign of its type, so the tool's schema says how to read it."""
 
 import json
+import re
 from itertools import islice
 from typing import Any
 
@@ -17,6 +18,7 @@ _JSON_TYPES = {
     dict: "object",
     type(None): "null",
 }
+_MAY_BE_JSON = re.compile(r"[-0-9{\[]|\w{0,5}\Z")  # other than a string. The words have up to five letters
 _MOST_STEPS = 200  # through references and branches, which may go round in circles
 
 
@@ -34,11 +36,8 @@ def is_free_text(schema: Any) -> bool:
 
 def as_json(tool: Function, key: str, written: str, finished: bool) -> str:
     """A strict tool has its `strict_schema` as parameters. A value that was cut short stays unfinished."""
-    properties = tool.parameters.get("properties")
-    schema = properties.get(key) if isinstance(properties, dict) else None
-    if tool.strict and not is_free_text(schema) and not string_options(schema):
+    if (types := _types_of_parameter(tool, key)) is None:
         return written
-    types = _types(schema, tool.parameters)
     quoted = json.dumps(written, ensure_ascii=False)
     if not finished:
         return quoted[:-1] if "string" in types or not types else written
@@ -50,6 +49,23 @@ def as_json(tool: Function, key: str, written: str, finished: bool) -> str:
     found = _type_of(value)
     fits = found in types or (found == "integer" and "number" in types) or "string" not in types
     return plain if fits and found != "string" else quoted
+
+
+def is_plain_from_the_start(tool: Function, key: str, begun: str) -> bool:
+    """Whether the JSON of a value that has begun like this will only grow, whatever follows."""
+    types = _types_of_parameter(tool, key)
+    if types is None or types == {"string"}:
+        return True
+    return (not types or "string" in types) and not _MAY_BE_JSON.match(begun.strip())
+
+
+def _types_of_parameter(tool: Function, key: str) -> set[str] | None:
+    """`None` if the grammar has it written as JSON."""
+    properties = tool.parameters.get("properties")
+    schema = properties.get(key) if isinstance(properties, dict) else None
+    if tool.strict and not is_free_text(schema) and not string_options(schema):
+        return None
+    return _types(schema, tool.parameters)
 
 
 def _types(schema: Any, root: dict[str, Any]) -> set[str]:
