@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from haloq.api.http.errors import AsciiJsonResponse, CallError, as_call_error
 from haloq.api.store.live import LiveCall
-from haloq.api.wire.deltas import Delta, Transcript, parts_of
+from haloq.api.wire.deltas import Delta, Transcript
 from haloq.api.wire.endpoints import Json
 from haloq.api.wire.errors import HaloqError, StoreError
 from haloq.api.wire.responses_output import as_completion
@@ -112,7 +112,7 @@ class Relay(Response):
                 return await AsciiJsonResponse(item)(scope, receive, send)
             await self._begin(item | {"created": item.get("created", item.get("created_at"))}, send)
             for choice in as_completion(item)["choices"]:
-                for rest in self._transcript.complete(parts_of(choice)):
+                for rest in self._transcript.complete(choice):
                     await _write(send, events.add(rest))
             await _write(send, events.end(item))
         except HaloqError as error:

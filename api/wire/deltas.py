@@ -1,7 +1,8 @@
 """A streamed answer, piece by piece."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from haloq.api.wire.errors import HaloqError
@@ -10,6 +11,7 @@ Json = dict[str, Any]
 Kind = Literal["head", "reasoning", "content", "arguments"]
 # A completion's log-probabilities. A delta has a row of these for each token.
 SCORE_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+MOST_SCORES = 256  # tokens in one delta. An echo or a resumed answer has many at once
 
 
 class Delta(NamedTuple):
@@ -40,19 +42,15 @@ def in_order(choice: int, reasoning: str, content: str, calls: Sequence[Json]) -
         offset += len(function["arguments"])
 
 
-def parts_of(choice: Json) -> list[Delta]:
-    """All of a finished choice of a chat or a completion."""
+def _parts_of(choice: Json) -> Iterator[tuple[Delta, Iterable[Any]]]:
+    """Each with its log-probabilities, which may be too many to hold at once."""
     message, scores = choice.get("message"), choice.get("logprobs") or {}
     if message is None:
         message = {"content": choice["text"]}
-        scores = {"content": list(zip(*(scores.get(name, ()) for name in SCORE_COLUMNS), strict=True))}
+        scores = {"content": zip(*(scores.get(name, ()) for name in SCORE_COLUMNS), strict=True)}
     texts = message.get("reasoning_content") or "", message["content"] or ""
-    reasoning, content, *calls = in_order(choice["index"], *texts, message.get("tool_calls", ()))
-    return [
-        reasoning._replace(scores=scores.get("reasoning_content", ())),
-        content._replace(scores=scores.get("content", ())),
-        *calls,
-    ]
+    for part in in_order(choice["index"], *texts, message.get("tool_calls", ())):
+        yield part, scores.get("reasoning_content" if part.kind == "reasoning" else part.kind, ())
 
 
 class ChangedAnswerError(HaloqError):
@@ -84,12 +82,18 @@ class Transcript:
         self._scored[delta.choice, delta.kind] += len(scores)
         return delta._replace(offset=delta.offset + len(overlap), text=text, scored=scored, scores=scores)
 
-    def complete(self, whole: Sequence[Delta]) -> list[Delta]:
-        """As `add`, for all the parts of a finished answer."""
-        last = whole[-1]
+    def complete(self, choice: Json) -> Iterator[Delta]:
+        """All that is new in a finished choice of a chat or a completion."""
+        parts = list(_parts_of(choice))
+        last, _ = parts[-1]
         if last.offset + len(last.text) < len(self._texts[last.choice]):
             raise ChangedAnswerError
-        return list(filter(None, map(self.add, whole)))
+        for part, all_scores in parts:
+            scored = self._scored[part.choice, part.kind]
+            rest = islice(all_scores, scored, None)
+            while new := self.add(part._replace(scored=scored, scores=list(islice(rest, MOST_SCORES)))):
+                scored += len(new.scores)
+                yield new
 
     def _opens_call(self, delta: Delta) -> bool:
         if not delta.call:

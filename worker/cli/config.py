@@ -23,6 +23,9 @@ class SettingsFile:
         self._path = path
         self._values = values
 
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
     def defaults(self, command: Any) -> dict[str, Any]:
         """The `default_map` of the Typer command."""
         known = set(_FOLDERS)

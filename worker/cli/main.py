@@ -1,4 +1,4 @@
-"""The entry point. It words errors, and imports little, so that `run` can start its worker first."""
+"""The entry point. It words errors, and imports little, so that `run` can start its engine first."""
 
 import gc
 import signal
@@ -10,6 +10,7 @@ from haloq.worker.cli.config import read_settings_file
 from haloq.worker.cli.terminal import drop_standard_output, say, secure_streams
 
 EXIT_NOTHING_RAN = 2
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # with Python's 700, looking for cycles takes a tenth of the start
 
 
 def main() -> None:
@@ -44,9 +45,11 @@ def _obey() -> None:
         from haloq.worker.service.local.local_worker import LocalWorker
 
         worker = LocalWorker()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from haloq.worker.cli.commands import all_commands
 
-    command = all_commands()
+    # A settings file is checked against the options of all commands.
+    command = all_commands(only="run" if worker and not settings_file else None)
     command(prog_name="haloq", default_map=settings_file.defaults(command), obj=worker)
 
 

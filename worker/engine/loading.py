@@ -51,11 +51,12 @@ def open_engine(
     packed_state: bool | None = None,
     counters: Counters | None = None,
     held: HeldFiles | None = None,
+    on_fingerprint: Callable[[str], None] = lambda _: None,
 ) -> Engine:
     """State is packed unless the arithmetic is exact. `packed_state` lets a test set the two apart.
 
     `counters` become the engine's, so that `on_progress` can see how far the loading has come.
-    `held` is for a caller that reads the model's files too.
+    `held` is for a caller that reads the model's files too. `on_fingerprint` is called before the load.
     """
     packed_state = not settings.exact if packed_state is None else packed_state
     held = held or hold_model(settings)
@@ -67,6 +68,7 @@ def open_engine(
     if caveat := caveat_of(gguf):
         log.warning("%s: %s.", gguf.path, caveat)
     digest, choice = gguf.digest(), choose_backend(settings)
+    on_fingerprint(fingerprint := fingerprint_of(digest, vision_file, choice.arithmetic, settings.exact))
     copies = match_copies(gguf, settings.model_copies)
     log.info("Computing on the %s back end: %s.", choice.name, choice.reason)
     tile_rows = tile_rows_for(discrete=bool(choice.gpu and choice.gpu.discrete))
@@ -105,7 +107,6 @@ def open_engine(
         )
         nested_steps = NestedSteps(type(model)(layout, own), *sizes)
 
-    fingerprint = fingerprint_of(digest, vision_file, choice.arithmetic, settings.exact)
     checkpoints = None
     if settings.checkpoint_folder:
         origin = f"{fingerprint} {file_versions(settings)}"

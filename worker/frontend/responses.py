@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from itertools import chain, islice
 from typing import Any
 
-from haloq.api.wire.deltas import Delta, Kind, in_order
+from haloq.api.wire.deltas import MOST_SCORES, Delta, Kind, in_order
 from haloq.api.wire.endpoints import Wording
 from haloq.api.wire.messages import NAMESPACE_SEPARATOR
 from haloq.worker.engine.job import Job, Outcome
@@ -22,7 +22,6 @@ Json = dict[str, Any]
 Listed = Callable[[Iterator[Any]], Iterable[Any]]
 Scores = tuple[float, Alternatives] | None
 _SPELLINGS = 4096
-_SCORES_IN_A_DELTA = 256  # an echo or a resumed answer has many at once
 
 
 @dataclass
@@ -79,12 +78,12 @@ class Prepared:
         stop = min(shown, answer.reasoning_tokens) if kind == "reasoning" else shown
         start += stream.scored[kind]
         if self.is_chat:
-            return list(self._chat_scores(answer, start, min(stop, start + _SCORES_IN_A_DELTA)))
+            return list(self._chat_scores(answer, start, min(stop, start + MOST_SCORES)))
         if kind == "reasoning":
             return []
         stream.rows = stream.rows or self._scored(answer)
         stop += len(self.job.prompt) * self._scores_echo
-        rows = islice(stream.rows, max(0, min(stop - start, _SCORES_IN_A_DELTA)))
+        rows = islice(stream.rows, max(0, min(stop - start, MOST_SCORES)))
         return [
             (self._name(token), scores and scores[0], self._best(token, scores), offset)
             for token, scores, offset in rows

@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -60,6 +61,7 @@ class Dispatcher:
         self._paused_until: float | None = None
         self._outage: str | None = None
         self._had_room = False
+        self.has_stored = threading.Event()  # for a run, which clears it
         self._renew_at = self._claim_at = self._reconnect_at = 0.0
         self.metrics = WorkMetrics(self._presence.vitals(), settings.stall_seconds)
 
@@ -110,7 +112,13 @@ class Dispatcher:
                     self.batch_tasks.add(event)
                 case Claimed():
                     self._receive(event)
-                case messages.Ready() | messages.Failed() | messages.Report() | Exited():
+                case (
+                    messages.Identified()
+                    | messages.Ready()
+                    | messages.Failed()
+                    | messages.Report()
+                    | Exited()
+                ):
                     self._hear(event)
                 case Exception():
                     raise event
@@ -213,6 +221,7 @@ class Dispatcher:
         return max((task.priority for task in self.batch_tasks if task.batch_id in in_hand), default=None)
 
     def _count(self, request: LeasedRequest, result: Result) -> None:
+        self.has_stored.set()
         seconds = time.monotonic() - request.leased_at
         self.metrics.count(result, time.time() - seconds - request.submitted_at, seconds)
         log_result(request.batch_id, result, seconds)

@@ -76,7 +76,11 @@ class _Child:
         signal.signal(signal.SIGTERM, lambda *_: self._inbox.put(messages.Stop()))
         threading.Thread(target=self._read_pipe, daemon=True).start()
         with open_engine(
-            self._load.settings, self._on_progress, counters=self._counters, held=files
+            self._load.settings,
+            self._on_progress,
+            counters=self._counters,
+            held=files,
+            on_fingerprint=lambda fingerprint: self._pipe.send(messages.Identified(fingerprint)),
         ) as engine:
             frontend = Frontend(self._load.settings.model, engine.info.context, self._load.settings.vision)
             files.require_in_place()

@@ -1,5 +1,7 @@
 """The worker's handle on one engine child. No call waits for the child, which may be stuck."""
 
+from __future__ import annotations
+
 import queue
 import socket
 import subprocess
@@ -9,9 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import IO, TYPE_CHECKING
 
-from haloq.worker.service import messages
 from haloq.worker.service.children import python_command, start_child
+
+if TYPE_CHECKING:  # a run starts its engine before all slow imports
+    from haloq.worker.service import messages
 
 
 @dataclass(frozen=True)
@@ -21,22 +26,20 @@ class Exited:
     status: int
 
 
-EngineEvent = messages.FromEngine | Exited
-
-
 class EngineProcess:
-    def __init__(self) -> None:
-        """The child does its imports, and waits for `begin`."""
+    def __init__(self, log: IO[str] | None = None) -> None:
+        """The child does its imports, and waits for `begin`. By default it logs where we do."""
+        log = log or sys.stderr
         ours, theirs = socket.socketpair()
         with theirs:
             command = python_command("haloq.worker.service.engine_child", str(theirs.fileno()))
             self._process = start_child(
-                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=sys.stderr
+                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         self._pipe = Connection(ours.detach())
         self._outbox: queue.SimpleQueue[messages.ToEngine | None] = queue.SimpleQueue()
 
-    def begin(self, load: messages.Load, on_event: Callable[[EngineEvent], None]) -> None:
+    def begin(self, load: messages.Load, on_event: Callable[[messages.FromEngine | Exited], None]) -> None:
         """`on_event` is called from another thread."""
         self._outbox.put(load)
         threading.Thread(target=self._write, daemon=True).start()
@@ -57,7 +60,7 @@ class EngineProcess:
             for message in iter(self._outbox.get, None):
                 self._pipe.send(message)
 
-    def _read(self, on_event: Callable[[EngineEvent], None]) -> None:
+    def _read(self, on_event: Callable[[messages.FromEngine | Exited], None]) -> None:
         with suppress(EOFError, OSError):
             while True:
                 on_event(self._pipe.recv())

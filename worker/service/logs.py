@@ -5,7 +5,9 @@ import logging
 import sys
 import traceback
 from datetime import UTC, datetime
-from typing import Any
+from typing import IO, Any
+
+from haloq.api.wire.errors import HaloqError
 
 RESULT_LOG = "haloq.results"
 _EVERY_RECORD = {*vars(logging.makeLogRecord({})), "message", "color_message"}
@@ -21,6 +23,24 @@ def start_logging() -> None:
     # Celery's logs quote the arguments of tasks, and the worker itself reports an outage of Redis.
     for name in ("celery", "kombu"):
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)
+
+
+def divert_worker_log(stream: IO[str] | None) -> None:
+    """For a worker within a command, which has its own words for the user and a file with every result."""
+    handler = logging.StreamHandler(stream) if stream else logging.NullHandler()
+    handler.setFormatter(_JsonLines())
+    for name, level in ((__package__, logging.INFO), (RESULT_LOG, logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
+
+
+def worker_failure(error: Exception) -> HaloqError:
+    """Words what has ended a worker. If that was unforeseen, the log gets its place."""
+    if isinstance(error, HaloqError):
+        return error
+    logging.getLogger(__name__).error("the worker failed with %s", describe_without_text(error))
+    return HaloqError(f"the worker failed with {type(error).__name__}")
 
 
 def describe_without_text(error: BaseException) -> str:

@@ -42,6 +42,13 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class Identified:
+    """Before the weights are loaded."""
+
+    fingerprint: str
+
+
+@dataclass(frozen=True)
 class Ready:
     info: EngineInfo
 
@@ -76,4 +83,4 @@ class Report:
 
 
 ToEngine = Load | Work | Cancel | Stop
-FromEngine = Ready | Failed | Report
+FromEngine = Identified | Ready | Failed | Report

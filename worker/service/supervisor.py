@@ -4,7 +4,7 @@ import logging
 import queue
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -13,7 +13,7 @@ from haloq.api.wire.errors import HaloqError
 from haloq.worker.memory.counters import Counters, EngineInfo
 from haloq.worker.service import messages
 from haloq.worker.service.children import describe_exit
-from haloq.worker.service.engine_process import EngineEvent, EngineProcess, Exited
+from haloq.worker.service.engine_process import EngineProcess, Exited
 from haloq.worker.service.settings import ServedModel, WorkerSettings
 
 MOST_FAILED_LOADS = 5
@@ -33,15 +33,22 @@ _log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, settings: WorkerSettings, first: EngineProcess | None = None) -> None:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        first: EngineProcess | None = None,
+        start_engine: Callable[[], EngineProcess] = EngineProcess,
+    ) -> None:
         self.settings = settings
         # The engine's events, which must go to `observe`, and whatever else is to wake the same thread.
         self.events: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._first = first  # started ahead, so that its imports overlap ours
+        self._start_engine = start_engine
         self.process: EngineProcess | None = None
         self.model = settings.models[0]  # the one that is wanted, or was last
         self.infos: dict[ServedModel, EngineInfo] = {}  # of the latest engine that loaded each
         self.prompts: Mapping[str, tuple[int, int]] = {}
+        self.fingerprint: str | None = None  # of the latest engine that has begun to load
         self.ready = False
         self.wanted = True
         self.restarts = 0
@@ -94,7 +101,7 @@ class Supervisor:
                 # Later loads keep the first one's context, and wait for room rather than shrink it.
                 engine = self.model.engine
                 engine = replace(engine, context=self.info.context) if self.info else engine
-                self.process, self._first = self._first or EngineProcess(), None
+                self.process, self._first = self._first or self._start_engine(), None
                 self.process.begin(messages.Load(engine, self.model.names[0]), self.events.put)
                 self.heard_at, self._began_at, self._last_word = now, now, None
         elif now - self.heard_at > self.settings.stall_seconds and self.events.empty():
@@ -133,10 +140,12 @@ class Supervisor:
         self._problems.clear()
         self._start_at.clear()
 
-    def observe(self, event: EngineEvent) -> str | None:
+    def observe(self, event: messages.FromEngine | Exited) -> str | None:
         """Says why, if the engine has crashed. Raises `HaloqError` if it will never load."""
         self.heard_at = time.monotonic()
         match event:
+            case messages.Identified(fingerprint):
+                self.fingerprint = fingerprint
             case messages.Ready(info) if not self._kill_at:
                 self.infos[self.model], self.ready = info, True
                 self.load_seconds, self._admitted_at = self.heard_at - self._began_at, self.heard_at

@@ -117,7 +117,7 @@ def test_the_overview_updates_itself_and_a_batch_is_cancelled_and_retried(tab, b
     expect(workers.locator(".badge")).to_have_text("paused")
     box.client.submit(chat_lines(3), label=MARKUP)
     nightly = Schedule(
-        "nightly", Recipe([str(tmp_path)]), Timetable("0 2 * * *", "UTC"), str(tmp_path / "out")
+        "nightly", Recipe([str(tmp_path)]), Timetable("0 2 * * *", "UTC"), str(tmp_path / "out"), host="away"
     )
     Schedules(store_of(box.client).connection).save(nightly)
     expect(tab.get_by_role("region", name="Schedules")).to_contain_text("No scheduler is running for it")

@@ -147,6 +147,10 @@ def test_an_echo_scores_the_prompt_as_it_was_scored_when_it_was_written(box):
     (as_vllm,) = lax.completions.create(prompt=prompts[1], extra_body={"prompt_logprobs": 1}, **asked).choices
     last = as_vllm.prompt_logprobs[-1][str(written.token_ids[-1])]
     assert (last["logprob"], last["rank"]) == (written.logprobs.token_logprobs[-1], 1)
+    long = {"prompt": [5 + n % 90 for n in range(3000)], "max_tokens": 3, "echo": True, "logprobs": 20}
+    (whole,) = lax.completions.create(**asked | long).choices
+    pieces = [chunk.choices[0].logprobs for chunk in lax.completions.create(**asked | long, stream=True)]
+    assert [top for each in pieces if each for top in each.top_logprobs] == whole.logprobs.top_logprobs
     texts = ["", ""]
     for chunk in lax.completions.create(
         prompt=[[7], [5, 6]], max_tokens=4, stream=True, extra_body=more, **asked

@@ -95,7 +95,7 @@ def test_an_interrupted_run_leaves_no_process_and_resumes_with_the_same_answers(
         wait_until(command.engine, every=0.01)
         wait_until(lambda: partial.exists() and partial.read_bytes().count(b"\n") > finished, every=0.01)  # noqa: B023
         processes = command.descendants()
-        assert len(processes) == 3  # Redis, the worker and its engine
+        assert len(processes) == 2  # Redis and the engine
         command.process.send_signal(number)
         command.finish(status)
         wait_until(lambda: all(map(has_ended, processes)), seconds=10)  # noqa: B023
@@ -108,7 +108,7 @@ def test_an_interrupted_run_leaves_no_process_and_resumes_with_the_same_answers(
     assert choices(read_jsonl(output)) == choices(read_jsonl(tmp_path / "undisturbed.jsonl"))
 
 
-def test_a_run_outlives_its_engine_and_its_worker_and_admits_no_twin(haloq, tmp_path, model):
+def test_a_run_outlives_its_engine_and_admits_no_twin(haloq, tmp_path, model):
     source = write_jsonl(tmp_path / "in.jsonl", chat_lines(20, max_tokens=40, ignore_eos=True))
     arguments = run_arguments(source, tmp_path / "out.jsonl", model, "--max-sequences", 1)
     command = haloq.start(*arguments)
@@ -118,8 +118,10 @@ def test_a_run_outlives_its_engine_and_its_worker_and_admits_no_twin(haloq, tmp_
     assert "another `haloq run`" in haloq(*arguments, status=2).stderr
     first.kill()
     second = wait_until(lambda: (engine := command.engine()) != first and engine)
-    second.parent().kill()
+    second.kill()
     assert "20 of 20 requests succeeded" in command.finish().stderr
+    (log,) = haloq.home.glob("runs/*/worker.log")
+    assert "signal 9" in log.read_text() and "ready" not in command.stderr
 
 
 def test_a_model_that_changes_under_a_run_ends_it(haloq, tmp_path, model):

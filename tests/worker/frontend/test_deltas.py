@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from haloq.api.http.chunks import Chunks
 from haloq.api.http.response_events import ResponseEvents
-from haloq.api.wire.deltas import SCORE_COLUMNS, Delta, Transcript, parts_of
+from haloq.api.wire.deltas import SCORE_COLUMNS, Delta, Transcript
 from haloq.api.wire.endpoints import RESPONSES_URL
 from haloq.api.wire.responses_output import as_completion
 from haloq.worker.frontend.tagged.markup import END_THINK, THINK
@@ -37,7 +37,7 @@ def streamed(prepared, script, events, loss=0.0):
                 assert transcript.add(delta) is None
                 early += events.add(new) if new else []
     whole = respond(prepared, script)
-    rest = transcript.complete(parts_of(as_completion(whole)["choices"][0]))
+    rest = transcript.complete(as_completion(whole)["choices"][0])
     late = [*(event for delta in rest for event in events.add(delta)), *events.end(whole)]
     return decoded(early), decoded(late), whole
 

@@ -24,12 +24,12 @@ _MODULES = (
 )
 
 
-def all_commands() -> Any:
+def all_commands(only: str | None = None) -> Any:
     app = typer.Typer(
         add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     app.callback()(_root)
-    for name in _MODULES:
+    for name in [only] if only else _MODULES:
         app.add_typer(importlib.import_module(f"{__name__}.{name}").app)
     return typer.main.get_command(app)
 

@@ -1,6 +1,5 @@
 """Puts together the Celery worker, with the engine as one of its bootsteps, and runs it."""
 
-import logging
 import signal
 import threading
 import time
@@ -14,7 +13,7 @@ from haloq.api.store.batches import Batches
 from haloq.api.store.broker import COMPLETE_QUEUE, WAKE_QUEUE, WORK_TASK, celery_app
 from haloq.api.store.connection import Connection
 from haloq.api.store.deliveries import OWN_QUEUE_SECONDS, Deliveries, own_queue
-from haloq.api.wire.errors import HaloqError, StoreError
+from haloq.api.wire.errors import StoreError
 from haloq.worker.service.celery_worker.backend import PatientBackend
 from haloq.worker.service.celery_worker.completion import Completions
 from haloq.worker.service.celery_worker.consumer import QueuesToPop, SteadyConsumer
@@ -22,11 +21,10 @@ from haloq.worker.service.celery_worker.intake import MOST_TASKS, Intake
 from haloq.worker.service.celery_worker.pool import TaskThreads
 from haloq.worker.service.celery_worker.tasks import Tasks
 from haloq.worker.service.dispatcher import HEARTBEAT_SECONDS, REDIS_TIMEOUT_SECONDS, Dispatcher
-from haloq.worker.service.logs import describe_without_text
+from haloq.worker.service.logs import worker_failure
 
 _STOP_SECONDS = 9.5
 _FAREWELL_SECONDS = 1.5  # for Celery's last events, once the work is safe
-_log = logging.getLogger(__name__)
 
 
 def run_worker(dispatcher: Dispatcher) -> None:
@@ -125,11 +123,8 @@ class EngineStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _run(self) -> None:
         try:
             self._dispatcher.run(self._send_work)
-        except HaloqError as error:
-            self.error = error
         except Exception as error:
-            _log.error("the worker failed with %s", describe_without_text(error))
-            self.error = HaloqError(f"the worker failed with {type(error).__name__}")
+            self.error = worker_failure(error)
         finally:
             self._worker.intake.close()
             self.ended.set()

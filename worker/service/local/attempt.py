@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from haloq.api.sources.feeding import Feeder, Window
 from haloq.api.store.batches import Batches
 from haloq.api.store.connection import Connection
-from haloq.api.store.leases import live_workers
 from haloq.api.store.parts import PARTS_PREFIX
 from haloq.api.store.records import PackedResult, unpack_result
 from haloq.api.wire.errors import HaloqError, StoreError
@@ -20,9 +19,10 @@ from haloq.api.wire.status import Counts, Worker
 from haloq.worker.engine.fingerprint import file_times, file_versions, fingerprint, weight_files
 from haloq.worker.files.held import HeldFiles
 from haloq.worker.service.local.journal import AttemptRecord, Journal
+from haloq.worker.service.local.local_worker import LocalWorker
 from haloq.worker.service.settings import WorkerSettings
 
-POLL_SECONDS = 0.2  # each look takes a core from the engine for a moment
+POLL_SECONDS = 0.2
 _CHECK_SECONDS = 3.0
 _MOST_QUEUED_LINES = 8192
 _CHANGED = Failure(
@@ -49,12 +49,12 @@ class Attempt:
         self,
         settings: WorkerSettings,
         journal: Journal,
-        need_worker: Callable[[], None],
+        worker: LocalWorker,
         state: RunState,
         write: Callable[[Result], None],
         show: Callable[[RunState], None],
     ) -> None:
-        self._settings, self._journal, self._need_worker = settings, journal, need_worker
+        self._settings, self._journal, self._worker = settings, journal, worker
         self._state, self._write, self._show = state, write, show
         self._batches = Batches(Connection(settings.redis_url))
         self._check_at = time.monotonic() + _CHECK_SECONDS
@@ -93,10 +93,12 @@ class Attempt:
                 for key in redis.scan_iter(count=1000):
                     if not key.startswith(PARTS_PREFIX.encode()):
                         redis.delete(key)
-            self._need_worker()  # it loads while the input is read
+            self._worker.keep_running()  # it loads while the input is read
         submitted_at = earlier.submitted_at if earlier else time.time()
         batch_id = self._batches.create(submitted_at=submitted_at)
-        record = AttemptRecord(batch_id, submitted_at, fingerprint(self._settings.engine))
+        record = AttemptRecord(
+            batch_id, submitted_at, self._worker.fingerprint() or fingerprint(self._settings.engine)
+        )
         self._journal.begin(record)
         return record
 
@@ -110,15 +112,15 @@ class Attempt:
             self._state.tally.update(known.tally())
             self._state.reused += 1
         else:
-            self._need_worker()
+            self._worker.keep_running()
             feeder.add(item)
 
     def _wait(self) -> None:
         self._journal.commit()
         with self._batches.connection.commands():
-            self._endings.get_message(timeout=POLL_SECONDS)
-        if not self._take_results():
-            self._need_worker()
+            has_news = self._endings.get_message(timeout=POLL_SECONDS) or time.monotonic() > self._check_at
+        if not ((self._worker.has_stored_results() or has_news) and self._take_results()):
+            self._worker.keep_running()
             self._require_store()
         self._write_what_is_ready()
 
@@ -159,8 +161,7 @@ class Attempt:
             self._write(result)
             if result.failure and result.error_message:
                 self._state.examples.setdefault(result.failure.code, result.error_message)
-        workers = live_workers(self._batches.connection)
-        self._state.worker = max(workers, key=lambda worker: worker.started_at, default=None)
+        self._state.worker = self._worker.record
         self._show(self._state)
 
 

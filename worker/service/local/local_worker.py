@@ -1,69 +1,114 @@
-"""A run's handle on its one worker."""
+"""A run's one worker. It is a thread of the command, since another process would repeat all its imports.
 
-import pickle
-import subprocess
+Each part is imported as late as it can be, so that the engine loads first.
+"""
+
+import os
 import threading
+import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from haloq.api.wire.errors import HaloqError
-from haloq.worker.service.children import describe_exit, python_command, start_child
+from haloq.worker.service.engine_process import EngineProcess
 
 if TYPE_CHECKING:
+    from haloq.api.wire.status import Worker
+    from haloq.worker.service.dispatcher import Dispatcher
     from haloq.worker.service.settings import WorkerSettings
+    from haloq.worker.service.supervisor import Supervisor
 
-MOST_STARTS = 4
-EXIT_REFUSED = 2  # the worker has then written the reason to its standard output
 _STOP_SECONDS = 10.0
 
 
 class LocalWorker:
-    """Its processes start at once, and do their imports. They load nothing until `keep_running`."""
+    """Its engine starts at once, and does its imports. It loads nothing until `keep_running`."""
 
     def __init__(self) -> None:
-        self._starts = 0
-        self._log_copier: threading.Thread | None = None  # set once the process has its settings
-        self._process = self._start()
+        # The engine starts before the run knows its folder, so it logs to a pipe.
+        self._log_reader, log_writer = os.pipe()
+        self._log = os.fdopen(log_writer, "w")
+        self._engine = EngineProcess(self._log)
+        self._supervisor: Supervisor | None = None
+        self._dispatcher: Dispatcher | None = None
+        self._threads: list[threading.Thread] = []
+        self._error: Exception | None = None
 
-    def keep_running(self, settings: "WorkerSettings", log_path: Path) -> None:
-        """Also after it was killed. Raises `HaloqError` with its message if it cannot work."""
-        if self._log_copier and (status := self._process.poll()) is not None:
-            self._log_copier.join(_STOP_SECONDS)
-            if status == EXIT_REFUSED:
-                assert self._process.stdout
-                message = self._process.stdout.read().decode(errors="replace")
-                has_trace = log_path.is_file() and b"  File " in log_path.read_bytes()
-                raise HaloqError(f"{message}: see {log_path}" if has_trace else message)
-            if self._starts >= MOST_STARTS:
-                raise HaloqError(f"the worker ended with {describe_exit(status)}: see {log_path}")
-            self._process, self._log_copier = self._start(), None
-        if not self._log_copier:
-            self._log_copier = threading.Thread(target=self._copy_log, args=[log_path], daemon=True)
-            self._log_copier.start()
-            assert self._process.stdin
-            with suppress(BrokenPipeError), self._process.stdin as pipe:
-                pickle.dump(settings, pipe)
+    def assign(self, settings: "WorkerSettings", log_path: Path) -> None:
+        self._settings, self._log_path = settings, log_path
+
+    def keep_running(self) -> None:
+        """After `assign`. Raises `HaloqError` with its message if it cannot work."""
+        if self._error:
+            self.close()  # the log is then whole
+            has_trace = self._log_path.is_file() and b"  File " in self._log_path.read_bytes()
+            raise HaloqError(f"{self._error}: see {self._log_path}" if has_trace else str(self._error))
+        if not self._dispatcher:
+            self._start()
+
+    def fingerprint(self) -> str | None:
+        """If it runs. Its engine works that out first of all."""
+        while self._supervisor and not self._supervisor.fingerprint:
+            self.keep_running()
+            time.sleep(0.01)
+        return self._supervisor.fingerprint if self._supervisor else None
+
+    @property
+    def record(self) -> "Worker | None":
+        return self._dispatcher.metrics.vitals.worker if self._dispatcher else None
+
+    def has_stored_results(self) -> bool:
+        """Since the last call."""
+        if not (self._dispatcher and self._dispatcher.has_stored.is_set()):
+            return False
+        self._dispatcher.has_stored.clear()
+        return True
 
     def close(self) -> None:
-        self._process.terminate()
-        if self._log_copier:
-            self._log_copier.join(_STOP_SECONDS)  # the log ends when the worker and its engine have
-        self._process.kill()
-        self._process.wait()
+        if self._dispatcher:
+            self._dispatcher.request_stop()
+        else:
+            self._engine.kill()
+        while self._threads:
+            self._threads.pop().join(_STOP_SECONDS)
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        self._starts += 1
-        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        return start_child(python_command("haloq.worker.service.local.worker_child"), **pipes)
+    def _start(self) -> None:
+        from haloq.worker.service.logs import divert_worker_log
+        from haloq.worker.service.supervisor import Supervisor
 
-    def _copy_log(self, path: Path) -> None:
-        """The worker starts before the run knows its folder, so it logs to a pipe."""
-        assert self._process.stderr
+        divert_worker_log(self._log)
+        self._supervisor = supervisor = Supervisor(
+            self._settings, self._engine, partial(EngineProcess, self._log)
+        )
+        supervisor.tend()
+        from haloq.worker.service.dispatcher import Dispatcher
+
+        # Nobody else can reach a run's Redis, so its tasks are plain threads, and Celery is never loaded.
+        self._dispatcher = dispatcher = Dispatcher(supervisor)
+        for work in (self._copy_log, partial(self._dispatch, dispatcher)):
+            (thread := threading.Thread(target=work, daemon=True)).start()
+            self._threads.append(thread)
+
+    def _dispatch(self, dispatcher: "Dispatcher") -> None:
+        from haloq.worker.service.logs import divert_worker_log, worker_failure
+
+        try:
+            dispatcher.run()
+        except Exception as error:
+            self._error = worker_failure(error)
+        finally:
+            divert_worker_log(None)
+            self._log.close()  # the copy ends when the engine has too
+
+    def _copy_log(self) -> None:
         with suppress(OSError):
-            if self._starts == 1:
-                path.write_bytes(b"")
-        with self._process.stderr as lines:
+            self._log_path.write_bytes(b"")
+        with os.fdopen(self._log_reader, "rb") as lines:
             for line in lines:
-                with suppress(OSError), path.open("ab") as log:  # a full disk must not block the worker
+                with (
+                    suppress(OSError),
+                    self._log_path.open("ab") as log,
+                ):  # a full disk must not block the worker
                     log.write(line)

@@ -5,7 +5,6 @@ import sqlite3
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +20,6 @@ from haloq.worker.settings import EngineSettings
 if TYPE_CHECKING:
     from haloq.worker.service.local.attempt import RunState
 
-LEASE_SECONDS = 5.0  # only a killed worker's successor waits for this
 _MEND_DISK = "See that HALOQ_HOME is there, writable and not full. Then run this again, and it resumes"
 _LEAST_REDIS_BYTES, _MOST_REDIS_BYTES = 16 * 2**20, 256 * 2**20
 
@@ -53,17 +51,15 @@ def run_batch(
                 journal.adopt_answers(sample_folder)
             resumes = journal.unfinished_attempt() is not None
             url = stack.enter_context(embedded_redis(folder / "redis", redis_bytes, keep_data=resumes))
-            settings = WorkerSettings(
-                url, engine, (model_name,), alone=True, held_bytes=window_bytes, lease_seconds=LEASE_SECONDS
-            )
+            settings = WorkerSettings(url, engine, (model_name,), alone=True, held_bytes=window_bytes)
             stack.callback(worker.close)  # while Redis is there to take its last results
-            need_worker = partial(worker.keep_running, settings, folder / "worker.log")
+            worker.assign(settings, folder / "worker.log")
             if not (resumes or journal.has_answers()):
-                need_worker()
+                worker.keep_running()
             from haloq.worker.service.local.attempt import Attempt, RunState  # slow, so while the model loads
 
             state = RunState(size.requests)
-            Attempt(settings, journal, need_worker, state, write, show).complete(source)
+            Attempt(settings, journal, worker, state, write, show).complete(source)
     except sqlite3.Error as error:
         is_damaged = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
         remedy = "If it is damaged, add --fresh" if is_damaged else _MEND_DISK
