@@ -52,12 +52,24 @@ def error_response(status: int, message: str, code: str | None = None, param: st
 
 
 def answer_errors(app: FastAPI) -> None:
-    async def answer(_: Request, error: Exception) -> Response:
+    async def answer(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException) and error.status_code == 404 and "route" not in request.scope:
+            error = _unknown_route(request.method, request.url.path)
         return as_call_error(error).response()
 
     foreseen = (HaloqError, HTTPException, RequestValidationError, ValidationError, ClientDisconnect, OSError)
     for kind in foreseen:
         app.add_exception_handler(kind, answer)
+
+
+def _unknown_route(method: str, path: str) -> CallError:
+    if path.startswith(("/v1/responses/", "/v1/conversations", "/v1/chat/completions/")):
+        reason = "haloq stores no responses or conversations"
+    elif path.startswith("/v1/"):
+        reason = "haloq has models, chat/completions, completions, responses, files and batches"
+    else:
+        reason = "OpenAI's routes are under /v1, so end the base URL with that"
+    return CallError(404, f"{method} {path[:200]} is not served: {reason}", "unknown_url")
 
 
 def as_call_error(error: Exception) -> CallError:

@@ -13,7 +13,7 @@ def model_objects(workers: Sequence[Worker]) -> list[dict[str, Any]]:
     for name in _names(workers):
         able = [worker for worker in workers if name in worker.names]
         since = int(min(worker.started_at for worker in able))
-        context = max(worker.context or 0 for worker in able) or None
+        context = max(worker.context_for(name) or 0 for worker in able) or None
         objects.append(
             {"id": name, "object": "model", "created": since, "owned_by": "haloq", "max_model_len": context}
         )

@@ -7,7 +7,8 @@ from haloq.api.store.connection import Connection
 
 OWN_QUEUE_SECONDS = 600  # the queue of a dead worker goes after so long
 # Celery keeps a list for each of four ranges of priority.
-_LISTS = [KEY_PREFIX + COMPLETE_QUEUE + suffix for suffix in ("", "\x06\x163", "\x06\x166", "\x06\x169")]
+_RANGES = ("", "\x06\x163", "\x06\x166", "\x06\x169")
+_LISTS = [KEY_PREFIX + COMPLETE_QUEUE + suffix for suffix in _RANGES]
 
 
 def own_queue(worker_id: str) -> str:
@@ -36,7 +37,7 @@ class Deliveries:
             worker=self._worker_id,
             lease_seconds=self._lease_seconds,
             queues=_LISTS,
-            own_queue=KEY_PREFIX + own_queue(self._worker_id),
+            own_queue=KEY_PREFIX + own_queue(self._worker_id) + _RANGES[-1],  # a live call's task passes them
             own_queue_seconds=OWN_QUEUE_SECONDS,
             held=held,
             finished=finished,

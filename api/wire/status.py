@@ -219,8 +219,9 @@ class Batch:
             )
             if not able:
                 remedy = " with --name set to it" if queue.model else ""
+                verb = "waits" if queue.waiting == 1 else "wait"
                 found.append(
-                    f"no worker is running{model}: {queue.waiting:,}{images} wait. Start one{remedy}"
+                    f"no worker is running{model}: {queue.waiting:,}{images} {verb}. Start one{remedy}"
                 )
             elif largest < queue.needed_context:
                 found.append(

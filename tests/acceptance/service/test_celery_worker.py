@@ -162,6 +162,19 @@ def test_a_worker_whose_queue_is_cancelled_takes_no_work_and_status_says_why(box
     box.client.wait(batch.id, PATIENCE_SECONDS)
 
 
+def test_two_copies_of_a_task_in_one_worker_go_on_with_their_chain_once(box):
+    options = {"task_id": "twice", "queue": f"worker.{box.record.id}"}
+    arguments = {"line": chat_line("twice", max_tokens=600, ignore_eos=True)}
+    link = box.app.signature("mine.next", queue="twice")
+    sent = box.app.send_task("haloq.complete", kwargs=arguments, task_id="twice", link=link)
+    wait_until(lambda: sent.state != "PENDING", every=0.005)
+    box.app.send_task("haloq.complete", kwargs=arguments, link=link, **options)
+    assert outcome(sent)["custom_id"] == "twice"
+    outcome(complete(box, chat_line("after both")).delay())
+    wait_until(lambda: not active(box) and not box.client.find("Celery task twice"))
+    assert box.server.admin.llen("haloq:celery:twice") == 1
+
+
 def test_only_json_is_taken(box):
     with pytest.raises(Exception, match="JSON messages only"):
         outcome(box.app.send_task("haloq.complete", [chat_line("pickled")], serializer="pickle"))

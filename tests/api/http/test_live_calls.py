@@ -112,6 +112,22 @@ def test_the_prompts_of_one_call_share_the_limit_on_log_probabilities(api):
         api.post("/completions", body=body, cast_to=object)
 
 
+def test_each_model_of_a_worker_has_its_own_context(api, worker):
+    models = {"m": ["m"], "n": ["n", "other"], "unloaded": ["unloaded"]}
+    names, contexts = ["m", "n", "other", "unloaded"], {"m": 100, "n": 200}
+    worker.renew([], replace(RECORD, names=names, models=models, contexts=contexts, model="m", context=100))
+    assert [model.max_model_len for model in api.models.list()] == [100, 200, 200, None]
+
+
+def test_a_route_that_is_not_served_is_refused_by_name(api):
+    with pytest.raises(openai.NotFoundError, match=r"GET /v1/responses/r is not served: .* stores no"):
+        api.responses.retrieve("r")
+    with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings is not served"):
+        api.embeddings.create(model="m", input="x")
+    with pytest.raises(openai.NotFoundError, match="under /v1"):
+        api.with_options(base_url=str(api.base_url).removesuffix("/v1/")).models.list()
+
+
 def test_too_many_calls_get_429_and_a_client_that_leaves_makes_room(api, worker, redis):
     with ThreadPoolExecutor() as pool:
         first = pool.submit(api.chat.completions.create, **ASKED, stream=True)

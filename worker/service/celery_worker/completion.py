@@ -50,7 +50,10 @@ class Completions:
             (item,) = JsonlSource.from_requests([line])
         result = Result.of_bad_line(item) if isinstance(item, BadLine) else self._answer(task, item, priority)
         if not self._patiently(lambda: self._intake.still_holds(task.request.id)):
-            raise Ignore  # it runs elsewhere too, and its chain must go on only once
+            # It runs elsewhere too, and its chain must go on only once. That copy may have ended already.
+            if task.backend.get_task_meta(task.request.id, cache=False)["status"] in states.READY_STATES:
+                self.forget(task.request.id)
+            raise Ignore
         return result.output_fields()
 
     def forget(self, task_id: str) -> None:

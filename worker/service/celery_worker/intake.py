@@ -4,7 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from haloq.api.store.deliveries import Deliveries
 from haloq.api.wire.errors import StoreError
@@ -21,7 +21,7 @@ _MOST_TRANSITS = 10  # a message that never arrives is one that Celery cannot re
 @dataclass
 class _Message:
     size_bytes: int
-    taken_at: float = field(default_factory=time.monotonic)
+    taken_at: float
     arrived: bool = False
     deferred: bool = False  # it has a countdown, and needs no thread yet
     running: bool = False
@@ -39,7 +39,8 @@ class Intake:
         self._failed_transits: Counter[str] = Counter()
         self._changed = threading.Event()
         self._closing = False
-        self._renewed_at = 0.0
+        self._renewed_at = self._last_arrival_at = 0.0
+        self._arrived_up_to = 0.0  # when the latest message that has arrived was taken
 
     def __len__(self) -> int:
         return len(self._held)
@@ -69,6 +70,7 @@ class Intake:
             self._failed_transits.pop(task_id, None)
             if message := self._held.get(task_id):
                 message.arrived, message.deferred = True, deferred
+                self._last_arrival_at, self._arrived_up_to = time.monotonic(), message.taken_at
 
     def note_start(self, task_id: str) -> None:
         if message := self._held.get(task_id):
@@ -121,11 +123,14 @@ class Intake:
                 del self._returned[task_id]
             for task_id in lost:
                 self._held.pop(task_id, None)
-            self._held |= {task_id: _Message(size) for task_id, size in taken.items()}
+            self._held |= {task_id: _Message(size, time.monotonic()) for task_id, size in taken.items()}
         return len(taken) < tasks and sum(taken.values()) < size_bytes
 
     def _give_up_on_the_missing(self) -> None:
+        """Messages arrive in order, so one that only waits behind others is not missing."""
         overdue = time.monotonic() - _TRANSIT_SECONDS
+        if self._last_arrival_at >= overdue:
+            overdue = min(overdue, self._arrived_up_to)
         for task_id, message in self._held.copy().items():
             if self._closing:
                 self.hand_back(task_id)

@@ -6,6 +6,8 @@ from typing import Any
 
 from celery.concurrency.base import BasePool, apply_target
 
+from haloq.api.wire.errors import HaloqError
+
 
 class TaskThreads(BasePool):  # type: ignore[misc]
     body_can_be_buffer = True
@@ -22,6 +24,11 @@ class TaskThreads(BasePool):  # type: ignore[misc]
     ) -> None:
         arguments = [target, args, kwargs, callback, accept_callback]
         threading.Thread(target=apply_target, args=arguments, daemon=True).start()
+
+    def grow(self, n: int = 1) -> None:
+        raise HaloqError("the pool has a thread for each task: set the worker's --max-sequences instead")
+
+    shrink = grow
 
     def terminate_job(self, pid: int, signal: int | None = None) -> None:
         """A thread cannot be killed. The task hears `task_revoked`, which follows, and ends by itself."""

@@ -22,14 +22,17 @@ class Tasks:
     def __init__(self, app: Celery, dispatcher: Dispatcher, completions: Completions, intake: Intake) -> None:
         self._dispatcher, self._completions, self._intake = dispatcher, completions, intake
         self._batch_tasks: dict[str, BatchTask] = {}  # of `haloq.work`, by task id
+        self._running: set[str] = set()
+        self._one_ended = threading.Condition()
 
         def work(task: Task, batch_id: str) -> dict[str, Any]:
             return self._work(task, batch_id)
 
-        def complete(task: Task, *arguments: Any, priority: int = 0) -> dict[str, Any]:
-            if not arguments:
+        def complete(task: Task, *arguments: Any, line: Any = None, priority: int = 0) -> dict[str, Any]:
+            if line is None and not arguments:
                 raise HaloqError(f"{COMPLETE_TASK} takes one batch input line as its argument")
-            return completions.complete(task, arguments[-1], priority)  # a chain puts its last result first
+            # A chain puts its last result first.
+            return completions.complete(task, arguments[-1] if line is None else line, priority)
 
         def wake(batch_id: str) -> None:
             dispatcher.wake()
@@ -38,6 +41,7 @@ class Tasks:
         app.task(complete, name=COMPLETE_TASK, bind=True, shared=False)
         app.task(wake, name=WAKE_TASK, ignore_result=True, shared=False)
         signals.task_received.connect(self._on_received)
+        signals.task_prerun.connect(self._on_begun)
         signals.task_postrun.connect(self._on_returned)
         signals.task_revoked.connect(self._on_revoked)
 
@@ -62,9 +66,21 @@ class Tasks:
         if request.name != COMPLETE_TASK:
             self._intake.finish(request.id)
 
+    def _on_begun(self, task: Task, task_id: str, **_: Any) -> None:
+        """A second copy waits for the first, and then finds its result. Else both would go on in a chain."""
+        if task.name == COMPLETE_TASK:
+            with self._one_ended:
+                self._one_ended.wait_for(lambda: task_id not in self._running)
+                self._running.add(task_id)
+
     def _on_returned(self, task: Task, task_id: str, state: str | None, **_: Any) -> None:
-        if task.name == COMPLETE_TASK and state != states.IGNORED:
-            self._completions.forget(task_id)
+        try:
+            if task.name == COMPLETE_TASK and state != states.IGNORED:
+                self._completions.forget(task_id)
+        finally:
+            with self._one_ended:
+                self._running.discard(task_id)
+                self._one_ended.notify_all()
 
     def _on_revoked(self, sender: Task, request: Any, **_: Any) -> None:
         worker_state.revoked.add(request.id)  # one that was revoked by its stamp is not there yet
