@@ -1,14 +1,14 @@
 """Measures the scratch that layers take, by running them on one row with nothing behind its tensors."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
 from haloq.native import Backend, Pages, Tensor, Type, row_bytes
-from haloq.worker.files.layouts.base import TensorSpec
 from haloq.worker.layers.batch import Input
+from haloq.worker.layers.ngram_tables import NgramTable
 from haloq.worker.layers.scratch import aligned
 from haloq.worker.layers.step import Step
 
@@ -27,6 +27,9 @@ class _Shape:
     def reshape(self, width: int) -> "_Shape":
         return _Shape(self.rows * self.width // width, width)
 
+    def view(self, type: Type, rows: int, width: int) -> "_Shape":
+        return _Shape(rows, width)
+
 
 class _Idle:
     def __getattr__(self, operation: str) -> Any:
@@ -39,19 +42,28 @@ class _Weights(dict[str, Tensor]):
 
 
 class DryStep(Step):
-    """`peak_bytes` is for a tile of `rows` rows."""
+    """`peak_bytes` is for a tile of so many rows and sequences. `shapes` are those of a block's tensors."""
 
-    def __init__(self, tensors: Iterable[TensorSpec], rows: int) -> None:
-        self.backend, self.epsilon = cast(Backend, _Idle()), 0.0
+    def __init__(
+        self, shapes: Mapping[str, tuple[int, ...]], packed: bool, rows: int, sequences: int
+    ) -> None:
+        self.backend, self.epsilon, self.packed = cast(Backend, _Idle()), 0.0, packed
         self.weights = _Weights(
-            {spec.name: cast(Tensor, _Shape(math.prod(spec.shape[1:]), spec.shape[0])) for spec in tensors}
+            {name: cast(Tensor, _Shape(math.prod(shape[1:]), shape[0])) for name, shape in shapes.items()}
         )
-        self._rows, self._used_bytes, self.peak_bytes = rows, 0, 0
+        self._rows, self._sequences, self._used_bytes, self.peak_bytes = rows, min(sequences, rows), 0, 0
 
-    def take(self, width: int, type: Type = Type.F32) -> Tensor:
-        self._used_bytes += aligned(self._rows * row_bytes(type, width))
-        self.peak_bytes = max(self.peak_bytes, self._used_bytes)
+    def given(self, width: int) -> Tensor:
+        """The tile's part of a tensor that spans the pass."""
         return cast(Tensor, _Shape(1, width))
+
+    def take(self, width: int, type: Type = Type.F32, more: int = 0) -> Tensor:
+        self._count(self._rows + more * self._sequences, width, type)
+        return self.given(width)
+
+    def take_like(self, x: Tensor, width: int, type: Type = Type.F32) -> Tensor:
+        self._count(self._rows * x.rows, width, type)
+        return cast(Tensor, _Shape(x.rows, width))
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -62,8 +74,10 @@ class DryStep(Step):
     def input(self, function: Input, width: int = 1) -> Tensor:
         return self.take(width)
 
-    def pages(self, name: str) -> Pages:
-        """The tables are part of every model's common scratch."""
+    def pages(self, name: str, owners: Input | None = None) -> Pages:
+        """Counts the starts and the owners. The tables are part of every model's common scratch."""
+        for _ in range(3 if owners else 2):
+            self._count(self._rows + 1, 1)
         return cast(Pages, None)
 
     def first_entry(self, name: str) -> int:
@@ -72,11 +86,21 @@ class DryStep(Step):
     def project_all(self, x: Tensor, *names: str) -> list[Tensor]:
         return [self.project(x, name) for name in names]
 
-    def route(self, logits: Tensor, biases: Tensor | None) -> None:
+    def route(self, logits: Tensor, biases: Tensor | None, image_biases: Tensor | None = None) -> None:
+        if image_biases:
+            self._count(2, image_biases.width)
+            self.take(1)
+
+    def route_to(self, experts: Tensor, logits: Tensor) -> None:
         pass
 
-    def ngram_rows(self, out: Tensor) -> None:
-        self.take(out.width)  # as stored, they are no larger
+    def ngram_rows(self, table: NgramTable) -> Tensor:
+        self.take(table.heads * table.row_width)  # as stored, they are no larger
+        return self.take(table.heads * table.row_width)
 
     def oversee(self, blocks: Tensor) -> None:
         pass
+
+    def _count(self, rows: int, width: int, type: Type = Type.F32) -> None:
+        self._used_bytes += aligned(rows * row_bytes(type, width))
+        self.peak_bytes = max(self.peak_bytes, self._used_bytes)

@@ -2,10 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 
+import numpy as np
+from numpy.typing import NDArray
+
 from haloq.native import Scoring, Tensor
+from haloq.worker.errors import ModelError
+from haloq.worker.files.gguf import TensorInfo, read_tensor_bytes
 from haloq.worker.files.layouts.base import Role, TensorSpec
+from haloq.worker.layers.batch import Tile
 from haloq.worker.layers.layer import Layer, Transform, specs
 from haloq.worker.layers.step import Step
 
@@ -22,7 +29,9 @@ class FeedForward(Transform):
         yield from specs(dict(zip(self._names, (inwards, inwards, outwards), strict=True)))
 
     def __call__(self, step: Step, out: Tensor, x: Tensor) -> None:
-        gate, up = step.project_all(x, *self._names[:2])
+        self.finish(step, out, *step.project_all(x, *self._names[:2]))
+
+    def finish(self, step: Step, out: Tensor, gate: Tensor, up: Tensor) -> None:
         step.backend.swiglu(gate, gate, up, self.limit)
         step.backend.matmul(out, gate, step.weights[self._names[2]])
 
@@ -80,3 +89,42 @@ class Experts(Transform):
             self.shared(step, out, x)
         else:
             step.backend.zero(out)
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertsByToken(Layer):
+    """An `Input`: each token's experts, from a table."""
+
+    info: TensorInfo
+    count: int
+
+    def __call__(self, tile: Tile) -> NDArray[np.int32]:
+        return self._table[tile.tokens]
+
+    def check(self) -> None:
+        if self._table.min() < 0 or self._table.max() >= self.count:
+            name = self.info.name.removesuffix(".weight")
+            raise ModelError(f"the tensor {name} names an expert that the model does not have")
+
+    @cached_property
+    def _table(self) -> NDArray[np.int32]:
+        return np.sort(np.frombuffer(read_tensor_bytes(self.info), np.int32).reshape(-1, self.info.shape[0]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinedExperts(Experts):
+    """DeepSeek's. The router and the shared expert begin in one product."""
+
+    shared: SharedExpert
+    by_token: ExpertsByToken | None = None  # then the router only weighs them
+
+    def parts(self) -> tuple[Layer | None, ...]:
+        return self.shared, self.by_token
+
+    def __call__(self, step: Step, out: Tensor, x: Tensor) -> None:
+        logits, gate, up = step.project_all(x, "ffn_gate_inp", "ffn_gate_shexp", "ffn_up_shexp")
+        if self.by_token:
+            step.route_to(step.input(self.by_token, self.used), logits)
+        else:
+            step.route(logits, step.weights["exp_probs_b.bias"], step.weights.get("exp_probs_b_vl.bias"))
+        self.shared.finish(step, out, gate, up)

@@ -33,6 +33,13 @@ class Layer:
         """The weights that are made at load from tensors of the role `DERIVED`, and are no larger."""
         return {}
 
+    def constants(self) -> Mapping[str, Floats]:
+        """Small weights that no file holds. All blocks share them by name."""
+        return {}
+
+    def check(self) -> None:
+        """At load, refuses values that the header could not show to be wrong."""
+
     def state(self, packed: bool) -> Mapping[str, Held]:
         return {}
 
@@ -67,6 +74,10 @@ class Reader(Layer, ABC):
     @abstractmethod
     def read(self, step: Step, x: Tensor, residual: Residual) -> None:
         """Makes a transform's input."""
+
+    def peek(self, step: Step, x: Tensor, residual: Residual) -> None:
+        """The same, where nothing will be written back."""
+        self.read(step, x, residual)
 
 
 class Connection(Reader):

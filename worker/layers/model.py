@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from haloq.native import Backend, Tensor, Type
 from haloq.worker.files.layouts import Layout
-from haloq.worker.layers.batch import TILE_ROWS, Batch, Chunk, Input, Tile, owners_of, starts_of
+from haloq.worker.layers.batch import TILE_ROWS, Batch, Chunk, Input, Tile
 from haloq.worker.layers.expert_table import ExpertTable, expert_table_bytes
 from haloq.worker.layers.page_tables import PageTables
 from haloq.worker.layers.passes import AllCancelledError, Pass
@@ -78,8 +78,8 @@ class Model(ABC, Generic[L]):
         self.expert_table = resources.experts and ExpertTable(
             self.backend, self.scratch, layout, resources.experts
         )
-        self._tables = PageTables(self.pages, self.state_shape)
-        self.tile_rows = resources.tile_rows
+        self.tables = PageTables(self.pages, self.state_shape)
+        self.tile_rows, self.packed_state = resources.tile_rows, resources.packed_state
 
     @staticmethod
     @abstractmethod
@@ -91,7 +91,7 @@ class Model(ABC, Generic[L]):
         """The most that `run_layers` takes, besides `common_scratch_bytes`."""
 
     @staticmethod
-    def host_bytes(layout: L, tokens: int) -> int:
+    def host_bytes(layout: L, tokens: int, tile_rows: int) -> int:
         """What a pass holds outside the back end, besides its logits."""
         return 0
 
@@ -142,7 +142,7 @@ class Model(ABC, Generic[L]):
 
         on_progress(0.0)
         tile = batch.tiles[0]
-        pages, resident = self._tables.width(tile), self.expert_table and self.expert_table.complete()
+        pages, resident = self.tables.width(tile), self.expert_table and self.expert_table.complete()
         shape = tile.rows, pages, resident, self.step_shape(tile)
         return self.replayer.run(
             shape, tile, pages + self.state_shape.fixed_pages, step, lambda: on_progress(0.0)
@@ -158,22 +158,6 @@ class Model(ABC, Generic[L]):
         if self.images:
             self.images.fill(out, run.batch, run.report_progress)
 
-    def project(self, x: Tensor, weight: Tensor) -> Tensor:
-        out = self.scratch.take(x.rows, weight.rows)
-        self.backend.matmul(out, x, weight)
-        return out
-
-    def project_all(self, x: Tensor, *weights: Tensor) -> list[Tensor]:
-        """Up to four products of one x, which a GPU makes together."""
-        outs = [self.scratch.take(x.rows, weight.rows) for weight in weights]
-        self.backend.matmuls(outs, x, weights)
-        return outs
-
-    def norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        """In place."""
-        self.backend.rms_norm(x, x, weight, self.layout.norm_epsilon)
-        return x
-
     def constant(self, array: NDArray[np.float32]) -> Tensor:
         """A small matrix that is derived at load."""
         tensor = self.backend.allocate(array.nbytes).view(Type.F32, *array.shape)
@@ -187,18 +171,6 @@ class Model(ABC, Generic[L]):
         if function not in tile.inputs:
             tile.inputs[function] = function(tile)
         return self.scratch.put(tile.inputs[function])
-
-    def page_tables(self, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
-        """What `Pages` needs to find the entries of the tile's sequences."""
-        return (
-            self.input(tile, self._tables.growing),
-            self.input(tile, starts_of),
-            self.input(tile, owners_of),
-        )
-
-    def fixed_table(self, tile: Tile) -> Tensor:
-        """For each of the tile's sequences, the addresses of its fixed pages."""
-        return self.input(tile, self._tables.fixed)
 
     def oversee(self, kind: Chosen, layer: int, tile: Tile, chosen: Tensor) -> bool:
         """Whether the choices may have been changed."""

@@ -107,15 +107,61 @@ class SinkhornStreams(Connection):
         )
 
     def read(self, step: Step, x: Tensor, residual: Residual) -> None:
-        (streams, shares), norm = residual, step.weights[f"{self.name}_norm"]
-        projection, base, scale = (step.weights[f"hc_{self.name}_{part}"] for part in ("fn", "base", "scale"))
-        step.backend.stream_weights(
-            shares, streams, projection, base, scale, self.rounds, step.epsilon, self.epsilon
-        )
-        step.backend.read_streams(x, streams, shares.columns(0, STREAMS), norm, step.epsilon)
+        self._weigh(step, residual)
+        _read_streams(step, x, residual, f"{self.name}_norm")
 
     def write(self, step: Step, residual: Residual, y: Tensor) -> None:
         step.backend.write_streams(residual.streams, y, residual.shares)
+
+    def _weigh(self, step: Step, residual: Residual) -> None:
+        _weigh_streams(step, residual, f"hc_{self.name}", self.rounds, self.epsilon)
+
+
+@dataclass(frozen=True)
+class LaggingStreams(SinkhornStreams):
+    """The streams are read with the shares of the connection before, so a wiring must carry them."""
+
+    def read(self, step: Step, x: Tensor, residual: Residual) -> None:
+        self.peek(step, x, residual)
+        self._weigh(step, residual)
+
+    def peek(self, step: Step, x: Tensor, residual: Residual) -> None:
+        _read_streams(step, x, residual, f"{self.name}_norm")
+
+
+@dataclass(frozen=True)
+class StreamReader(Reader):
+    """Reads four streams with the shares of the last connection."""
+
+    norm: str
+
+    def read(self, step: Step, x: Tensor, residual: Residual) -> None:
+        _read_streams(step, x, residual, self.norm)
+
+
+@dataclass(frozen=True)
+class WeighingReader(Reader):
+    """Reads four streams with shares of its own."""
+
+    norm: str
+    rounds: int
+    epsilon: float
+
+    def read(self, step: Step, x: Tensor, residual: Residual) -> None:
+        own = Residual(residual.streams, step.take(STREAMS))
+        _weigh_streams(step, own, "output_hc", self.rounds, self.epsilon)
+        _read_streams(step, x, own, self.norm)
+
+
+def _weigh_streams(step: Step, residual: Residual, name: str, rounds: int, epsilon: float) -> None:
+    projection, base, scale = (step.weights[f"{name}_{part}"] for part in ("fn", "base", "scale"))
+    streams, shares = residual
+    step.backend.stream_weights(shares, streams, projection, base, scale, rounds, step.epsilon, epsilon)
+
+
+def _read_streams(step: Step, x: Tensor, residual: Residual, norm: str) -> None:
+    streams, shares = residual
+    step.backend.read_streams(x, streams, shares.columns(0, STREAMS), step.weights[norm], step.epsilon)
 
 
 @dataclass(frozen=True)

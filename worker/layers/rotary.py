@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.native import Tensor, rotary_angles
+from haloq.native import Backend, Tensor, rotary_angles
 from haloq.worker.files.gguf import TensorInfo
 from haloq.worker.files.layouts.keys import Keys
 from haloq.worker.files.values import read_floats
@@ -63,6 +63,20 @@ class Rotary(ByPosition):
         low = max(math.floor(pair_that_turns(yarn.fast_turns)), 0)
         high = min(math.ceil(pair_that_turns(yarn.slow_turns)), self.size - 1)
         return ((np.arange(self.size // 2) - low) / max(high - low, 0.001)).clip(0, 1)
+
+
+class Rotation(NamedTuple):
+    """Turns the last values of each head, in place."""
+
+    backend: Backend
+    angles: Tensor
+
+    def apply(self, x: Tensor, head_size: int) -> Tensor:
+        self.backend.rotate(x, self.angles, head_size, head_size - self.angles.width, False)
+        return x
+
+    def undo(self, x: Tensor, head_size: int) -> None:
+        self.backend.rotate(x, self.angles, head_size, head_size - self.angles.width, True)
 
 
 def read_rotary(keys: Keys, head_size: int) -> Rotary:

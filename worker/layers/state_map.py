@@ -19,10 +19,11 @@ class Entries(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """The F32 rows of the last few positions."""
+    """The rows of the last few positions."""
 
     rows: int
     width: int
+    type: Type = Type.F32
 
 
 class Matrices(NamedTuple):
@@ -32,7 +33,18 @@ class Matrices(NamedTuple):
     width: int
 
 
-Held = Entries | Ring | Matrices
+class Borrowed:
+    """What the last block before this one holds under the same name."""
+
+
+Held = Entries | Ring | Matrices | Borrowed
+
+
+class Paging(NamedTuple):
+    least_tokens: int = KEY_TILE  # of a page
+    # Where entries are small, a page takes more tokens, until so many pages could hold all the rings.
+    ring_pages: int | None = None
+    order: tuple[str, ...] = ()  # of the names in a page. Without one, block follows block
 
 
 class Region(NamedTuple):
@@ -45,23 +57,35 @@ class Region(NamedTuple):
 
 
 class StateMap:
-    def __init__(self, declared: Sequence[Mapping[str, Held]], context: int) -> None:
+    def __init__(
+        self, declared: Sequence[Mapping[str, Held]], context: int, paging: Paging | None = None
+    ) -> None:
         """`declared` has each block's state by name."""
+        least_tokens, ring_pages, order = paging or Paging()
         held = {(layer, name): each for layer, own in enumerate(declared) for name, each in own.items()}
+        if order:
+            held = dict(sorted(held.items(), key=lambda item: order.index(item[0][1])))
         entries = {key: each for key, each in held.items() if isinstance(each, Entries)}
         rings = {key: each for key, each in held.items() if isinstance(each, Ring)}
         matrices = {key: each for key, each in held.items() if isinstance(each, Matrices)}
         regions: dict[tuple[int, str], Region] = {}
 
-        page_tokens = math.lcm(KEY_TILE, *(each.ratio for each in entries.values())) if entries else context
+        unbroken = [_bytes(*ring) for ring in rings.values()]
+        least_bytes = max([*unbroken, sum(unbroken) // ring_pages]) if ring_pages else 0
+        page_tokens = (
+            math.lcm(least_tokens, *(each.ratio for each in entries.values())) if entries else context
+        )
+        while (
+            0 < sum(_bytes(page_tokens // e.ratio, e.width, e.type) for e in entries.values()) < least_bytes
+        ):
+            page_tokens *= 2
         page_bytes = 0
         for key, (width, type, ratio) in entries.items():
             regions[key] = Region(None, page_bytes, page_tokens // ratio, width, type)
             page_bytes += _bytes(page_tokens // ratio, width, type)
-        unbroken = [_bytes(*ring) for ring in rings.values()] + [
-            _bytes(1, m.width) for m in matrices.values()
-        ]
-        page_bytes = max([page_bytes, *unbroken])
+        page_bytes = max(
+            [page_bytes, least_bytes, *unbroken, *(_bytes(1, m.width) for m in matrices.values())]
+        )
 
         filled: list[int] = []  # the bytes in use of each fixed page
         for width in sorted({each.width for each in matrices.values()}):
@@ -78,6 +102,10 @@ class StateMap:
             filled += [0] * (page == len(filled))
             regions[key] = Region(range(page, page + 1), filled[page], *ring)
             filled[page] += size
+        last: dict[str, Region] = {}
+        for layer, own in enumerate(declared):
+            for name in own:
+                last[name] = regions[layer, name] = regions.get((layer, name)) or last[name]
         self.regions = [{name: regions[layer, name] for name in own} for layer, own in enumerate(declared)]
         self.shape = StateShape(page_bytes, page_tokens, len(filled))
 

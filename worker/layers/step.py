@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from haloq.native import Backend, Pages, Tensor, Type
 from haloq.worker.layers.batch import ByPosition, Input, Tile, positions_of
+from haloq.worker.layers.ngram_tables import NgramTable
+from haloq.worker.layers.state_map import Ring
 
 
 class Step(ABC):
@@ -18,11 +20,17 @@ class Step(ABC):
     backend: Backend
     weights: Mapping[str, Tensor]
     epsilon: float  # of norms
+    packed: bool  # whether state is rounded, or else F32
     selection: Tensor | None = None  # the last indexer's, if later blocks use it too
+    candidates: Tensor | None = None  # the blocks of entries that later indexers choose from
 
     @abstractmethod
-    def take(self, width: int, type: Type = Type.F32) -> Tensor:
-        """Scratch, with a row for each of the tile's."""
+    def take(self, width: int, type: Type = Type.F32, more: int = 0) -> Tensor:
+        """Scratch, with a row for each of the tile's, and `more` for each of its sequences."""
+
+    @abstractmethod
+    def take_like(self, x: Tensor, width: int, type: Type = Type.F32) -> Tensor:
+        """Scratch, with a row for each of x's."""
 
     @abstractmethod
     def scope(self) -> AbstractContextManager[None]:
@@ -33,8 +41,8 @@ class Step(ABC):
         """The only way from the host to the back end. `function` gives `width` values of 4 bytes a row."""
 
     @abstractmethod
-    def pages(self, name: str) -> Pages:
-        """State that a layer of this block has declared."""
+    def pages(self, name: str, owners: Input | None = None) -> Pages:
+        """State that a layer of this block has declared. `owners` are for rows other than the tile's."""
 
     @abstractmethod
     def first_entry(self, name: str) -> int:
@@ -45,11 +53,15 @@ class Step(ABC):
         """Up to four products of one x."""
 
     @abstractmethod
-    def route(self, logits: Tensor, biases: Tensor | None) -> None:
+    def route(self, logits: Tensor, biases: Tensor | None, image_biases: Tensor | None = None) -> None:
         """Chooses the rows' experts. They run once every tile of the pass has chosen."""
 
     @abstractmethod
-    def ngram_rows(self, out: Tensor) -> None:
+    def route_to(self, experts: Tensor, logits: Tensor) -> None:
+        """The same, where the experts are given."""
+
+    @abstractmethod
+    def ngram_rows(self, table: NgramTable) -> Tensor:
         """Each token's rows of the n-gram table, side by side."""
 
     @abstractmethod
@@ -60,7 +72,7 @@ class Step(ABC):
         return self.input(positions_of)
 
     def project(self, x: Tensor, name: str) -> Tensor:
-        self.backend.matmul(out := self.take(self.weights[name].rows), x, self.weights[name])
+        self.backend.matmul(out := self.take_like(x, self.weights[name].rows), x, self.weights[name])
         return out
 
     def norm(self, x: Tensor, name: str) -> Tensor:
@@ -109,6 +121,17 @@ class Step(ABC):
     def keep_recent(self, name: str, x: Tensor, rows: int) -> None:
         """Brings a `Ring` of so many rows up to date, once all that looks back has run."""
         self.backend.store_entries(x, self.input(_RingSlots(rows)), self.pages(name))
+
+    def extend_recent(self, name: str, ring: Ring, x: Tensor) -> Tensor:
+        """Each sequence's rows of a `Ring`, and then its new ones. The ring keeps the last of them."""
+        joined, pages = self.take(ring.width, ring.type, ring.rows), self.pages(name)
+        self.backend.extend_recent(joined, x, self.positions(), pages)
+        return joined
+
+
+def joined_rows(tile: Tile, kept: int) -> NDArray[np.int32]:
+    """Where the tile's rows are in what `Step.extend_recent` returns."""
+    return np.arange(tile.rows, dtype=np.int32) + (tile.owners + 1) * kept
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """The `Step` that computes."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from haloq.native import Pages, Tensor, Type
 from haloq.worker.layers.batch import Input, Tile, owners_of, starts_of
 from haloq.worker.layers.mixture import Mixture, Routing
 from haloq.worker.layers.model import Model
-from haloq.worker.layers.ngrams import NgramReader
+from haloq.worker.layers.ngram_tables import NgramReader, NgramTable
 from haloq.worker.layers.state_map import Region
 from haloq.worker.layers.step import Step
 
@@ -25,6 +28,7 @@ class Loaded:
     ngrams: NgramReader | None = None
     mixture: Mixture | None = None
     routed_index: int = 0  # the expert cache counts only the blocks that have experts
+    keeps_inputs: bool = True
 
 
 class TileStep(Step):
@@ -32,53 +36,76 @@ class TileStep(Step):
         """The head is given only a number of rows, since it needs to know nothing of them."""
         self._block, self._model, self._given, self._routing = block, block.model, rows, routing
         self._rows = rows if isinstance(rows, int) else rows.rows
-        self.backend, self.weights, self.epsilon = (
-            block.model.backend,
-            block.weights,
-            block.model.layout.norm_epsilon,
-        )
+        self.backend, self.weights, self._scratch = block.model.backend, block.weights, block.model.scratch
+        self.epsilon, self.packed = block.model.layout.norm_epsilon, block.model.packed_state
         self._inputs: dict[Input, Tensor] = {}
-        self._tables: dict[bool, Tensor] = {}  # by whether they are of the fixed pages
+        self._scopes: list[int] = []
 
-    def take(self, width: int, type: Type = Type.F32) -> Tensor:
-        return self._model.scratch.take(self._rows, width, type)
+    def take(self, width: int, type: Type = Type.F32, more: int = 0) -> Tensor:
+        return self._scratch.take(self._rows + (more and more * len(self._tile.parts)), width, type)
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        with self._model.scratch.scope():
-            yield
+    def take_like(self, x: Tensor, width: int, type: Type = Type.F32) -> Tensor:
+        return self._scratch.take(x.rows, width, type)
+
+    def scope(self) -> AbstractContextManager[None]:
+        """The step itself, since a pass enters hundreds."""
+        return self
+
+    def __enter__(self) -> None:
+        self._scopes.append(self._scratch.used_bytes)
+
+    def __exit__(self, *_: object) -> None:
+        self._scratch.used_bytes = self._scopes.pop()
         self._inputs.clear()
-        self._tables.clear()
 
     def input(self, function: Input, width: int = 1) -> Tensor:
+        if not self._block.keeps_inputs:
+            return self._model.input(self._tile, function)
         if function not in self._inputs:
             self._inputs[function] = self._model.input(self._tile, function)
         return self._inputs[function]
 
-    def pages(self, name: str) -> Pages:
+    def pages(self, name: str, owners: Input | None = None) -> Pages:
         fixed, offset, page_entries, width, type, _ = self._block.regions[name]
-        if bool(fixed) not in self._tables:
-            model, tile = self._model, self._tile
-            self._tables[bool(fixed)] = model.fixed_table(tile) if fixed else model.page_tables(tile)[0]
-        table = self._tables[True].columns(fixed.start, fixed.stop) if fixed else self._tables[False]
-        return Pages(table, self.input(starts_of), self.input(owners_of), offset, page_entries, width, type)
+        tables = self._model.tables
+        table = (
+            self.input(tables.fixed).columns(fixed.start, fixed.stop) if fixed else self.input(tables.growing)
+        )
+        starts, own = self.input(starts_of), self.input(owners_of)
+        return Pages(table, starts, self.input(owners) if owners else own, offset, page_entries, width, type)
 
     def first_entry(self, name: str) -> int:
         return self._block.regions[name].first
 
     def project_all(self, x: Tensor, *names: str) -> list[Tensor]:
-        return self._model.project_all(x, *(self.weights[name] for name in names))
+        weights = [self.weights[name] for name in names]
+        outs = [self._scratch.take(x.rows, weight.rows) for weight in weights]
+        self.backend.matmuls(outs, x, weights)
+        return outs
 
-    def route(self, logits: Tensor, biases: Tensor | None) -> None:
-        assert self._block.mixture and self._routing
-        self._block.mixture.route(self._routing, self._block.routed_index, self._tile, logits, biases)
+    def route(self, logits: Tensor, biases: Tensor | None, image_biases: Tensor | None = None) -> None:
+        block, bias_rows = self._block, None
+        assert block.mixture and self._routing
+        if biases and image_biases and self._tile.has_image:
+            of_text, biases = biases, self._scratch.take(2, biases.width)
+            self.backend.copy([(biases.slice(0, 1), of_text), (biases.slice(1, 2), image_biases)])
+            bias_rows = self.input(_in_image)
+        block.mixture.route(self._routing, block.routed_index, self._tile, logits, biases, bias_rows)
 
-    def ngram_rows(self, out: Tensor) -> None:
-        reader = self._block.ngrams
-        assert reader
-        stored, width = self.input(reader), reader.table.row_width
-        self._tile.inputs.pop(reader, None)  # too large to keep for a whole sweep
-        self.backend.gather(out.reshape(width), stored.view(Type[reader.info.type], stored.rows, width), None)
+    def route_to(self, experts: Tensor, logits: Tensor) -> None:
+        block = self._block
+        assert block.mixture and self._routing
+        self.backend.copy([(self._tile.of(self._routing.ids), experts)])
+        block.mixture.route(self._routing, block.routed_index, self._tile, logits, choose=False)
+
+    def ngram_rows(self, table: NgramTable) -> Tensor:
+        assert self._block.ngrams
+        rows, width = self._block.ngrams.inputs[self._block.layer], table.row_width
+        stored, out = self.input(rows), self.take(table.heads * width)
+        self._tile.inputs.pop(rows, None)  # too large to keep for a whole sweep
+        type = table.packed_type or Type[self._model.layout.tensors[table.name].type]
+        self.backend.gather(out.reshape(width), stored.view(type, stored.rows, width), None)
+        return out
 
     def oversee(self, blocks: Tensor) -> None:
         self._model.oversee("entries", self._block.layer, self._tile, blocks)
@@ -87,3 +114,7 @@ class TileStep(Step):
     def _tile(self) -> Tile:
         assert isinstance(self._given, Tile)
         return self._given
+
+
+def _in_image(tile: Tile) -> NDArray[np.int32]:
+    return (tile.tokens < 0).astype(np.int32)

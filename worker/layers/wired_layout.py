@@ -25,8 +25,7 @@ class WiredLayout(Layout):
         yield TensorSpec("token_embd", (self.width, self.vocabulary))
         yield from self.wiring.head.tensors()
         yield TensorSpec("output", (self.width, self.vocabulary), optional=True)
-        if table := self.wiring.ngram_table:
-            yield table.spec
+        yield from (table.spec for table in self.wiring.ngram_tables.values())
         for layer, block in enumerate(self.wiring.blocks):
             yield from (replace(spec, name=f"blk.{layer}.{spec.name}") for spec in block.all_tensors())
 
@@ -35,7 +34,7 @@ class WiredLayout(Layout):
         yield from (
             fault for block in self.wiring.blocks for layer in block.walk() for fault in layer.faults()
         )
-        if table := self.wiring.ngram_table:
+        for table in self.wiring.ngram_tables.values():
             yield from table.faults(self.vocabulary)
 
     def merges(self) -> Iterator[tuple[TensorSpec, list[TensorSpec]]]:

@@ -1,14 +1,17 @@
 """How a family's layers go together."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from haloq.native import Tensor
 from haloq.worker.files.layouts.base import TensorSpec
 from haloq.worker.layers.feed_forward import Experts
 from haloq.worker.layers.layer import Connection, Layer, Reader, Residual, Transform
-from haloq.worker.layers.ngrams import Ngrams, NgramTable
+from haloq.worker.layers.ngram_tables import NgramTable
+from haloq.worker.layers.ngrams import NgramLayer
+from haloq.worker.layers.pruning import LastBlock, Pruning
+from haloq.worker.layers.state_map import Paging
 from haloq.worker.layers.step import Step
 
 
@@ -20,7 +23,7 @@ class Block(Layer):
     mixer: Transform
     around_feed_forward: Connection
     feed_forward: Transform
-    ngrams: Ngrams | None = None
+    ngrams: NgramLayer | None = None
 
     def parts(self) -> tuple[Layer | None, ...]:
         return self.ngrams, self.around_mixer, self.mixer, self.around_feed_forward, self.feed_forward
@@ -32,9 +35,16 @@ class Block(Layer):
     def all_tensors(self) -> Iterator[TensorSpec]:
         return (spec for layer in self.walk() for spec in layer.tensors())
 
+    def recall(self, step: Step, streams: Tensor) -> None:
+        """Comes first. A tile waits only for its own n-grams, so the disk reads on while others attend."""
+        if self.ngrams:
+            with step.scope():
+                self.ngrams(step, streams)
+
     def begin(self, step: Step, residual: Residual, x: Tensor, y: Tensor) -> None:
         """Leaves the feed-forward layer's input in x, and its output, but for routed experts, in y."""
-        self._read(step, residual, x)
+        with step.scope():
+            self.around_mixer.read(step, x, residual)
         with step.scope():
             self.mixer(step, y, x)
         self.around_mixer.write(step, residual, y)
@@ -48,16 +58,17 @@ class Block(Layer):
 
     def remember(self, step: Step, residual: Residual, x: Tensor) -> None:
         """For rows whose output nobody needs."""
-        self._read(step, residual, x)
+        with step.scope():
+            self.around_mixer.peek(step, x, residual)
         with step.scope():
             self.mixer.remember(step, x)
 
-    def _read(self, step: Step, residual: Residual, x: Tensor) -> None:
-        if self.ngrams:
-            with step.scope():
-                self.ngrams(step, residual.streams)
-        with step.scope():
-            self.around_mixer.read(step, x, residual)
+
+class CandidateBlocks(NamedTuple):
+    """One indexer chooses so many blocks of entries, and later ones choose only among those."""
+
+    blocks: int
+    least_length: int  # in a shorter sequence no block would be left out
 
 
 class Caveat(NamedTuple):
@@ -81,6 +92,11 @@ class Wiring:
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
     caveat: Caveat | None = None
+    candidates: CandidateBlocks | None = None
+    carries_shares: bool = False  # from block to block. At first they read the first stream alone
+    pruning: Pruning = field(default_factory=LastBlock)
+    paging: Paging | None = None
+    keeps_inputs: bool = True  # to the end of a scope. Otherwise a sweep uploads them at each use
 
     @property
     def shares(self) -> int:
@@ -94,5 +110,6 @@ class Wiring:
         return {layer: block.experts for layer, block in enumerate(self.blocks) if block.experts}
 
     @property
-    def ngram_table(self) -> NgramTable | None:
-        return next((block.ngrams.table for block in self.blocks if block.ngrams), None)
+    def ngram_tables(self) -> dict[int, NgramTable]:
+        """By block."""
+        return {layer: block.ngrams.table for layer, block in enumerate(self.blocks) if block.ngrams}

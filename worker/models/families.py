@@ -32,8 +32,7 @@ from haloq.worker.layers.wiring import Caveat
 from haloq.worker.memory.dense import dense_bytes
 from haloq.worker.memory.needs import Needs
 from haloq.worker.models import glm5_next, qwen3, qwen4exp, qwen35
-from haloq.worker.models.deepseek.v4 import DeepseekV4
-from haloq.worker.models.deepseek.v41 import DeepseekV41
+from haloq.worker.models.deepseek import Deepseek
 from haloq.worker.models.llama import Llama
 
 
@@ -49,8 +48,8 @@ def _wired(wire: Wire) -> Family:
 
 # By `general.architecture`.
 FAMILIES = {
-    "deepseek41": Family(read_deepseek, DeepseekV41),
-    "deepseek4": Family(read_deepseek, DeepseekV4),
+    "deepseek41": Family(read_deepseek, Deepseek),
+    "deepseek4": Family(read_deepseek, Deepseek),
     "granitemoe": Family(read_llama, Llama),
     "llama": Family(read_llama, Llama),
     "glm5-next": _wired(glm5_next.wire),
@@ -110,7 +109,7 @@ def needs_of(
         dense_bytes(layout.dense) + layout.derived_bytes,
         shape,
         scratch_bytes,
-        lambda tokens: family.host_bytes(layout, tokens) + common_host_bytes(layout),
+        lambda tokens: family.host_bytes(layout, tokens, tile_rows) + common_host_bytes(layout),
         vision_bytes(vision, exact) if vision else 0,
         lambda sequences: sampling_bytes(layout.vocabulary, sequences),
     )

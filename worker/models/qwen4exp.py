@@ -5,7 +5,8 @@ from dataclasses import replace
 from haloq.worker.files.layouts.keys import Keys
 from haloq.worker.layers.attention import Attention
 from haloq.worker.layers.indexers import MeanIndexer
-from haloq.worker.layers.ngrams import Ngrams, NgramTable
+from haloq.worker.layers.ngram_tables import NgramTable
+from haloq.worker.layers.ngrams import Ngrams
 from haloq.worker.layers.residuals import GatedReader, GatedStreams
 from haloq.worker.layers.sparse_attention import IndexedAttention
 from haloq.worker.layers.wiring import Block, Caveat, Wiring

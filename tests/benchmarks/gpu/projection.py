@@ -1,4 +1,4 @@
-"""Adds up the operations of DeepSeek V4.1 Flash at a context of 64K, as worker/models/deepseek runs them.
+"""Adds up the operations of DeepSeek V4.1 Flash at a context of 64K, as worker/layers runs them.
 
 Times are pairs, as `costs.seconds` gives them. Uniform routing is the worst case for the cache.
 """

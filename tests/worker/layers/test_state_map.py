@@ -5,7 +5,8 @@ import pytest
 
 from haloq.native import Type, row_bytes
 from haloq.worker.files.gguf import open_gguf
-from haloq.worker.layers.state_map import Entries, Matrices, Ring, StateMap
+from haloq.worker.layers.state_map import Borrowed, Entries, Matrices, Paging, Ring, StateMap
+from haloq.worker.memory.needs import StateShape
 from haloq.worker.models.families import needs_of, read_layout
 from support.models import real_header
 
@@ -54,3 +55,12 @@ def test_state_at_the_real_size_is_little_more_than_the_models_own(architecture,
     shape = needs_of(read_layout(open_gguf(real_header(architecture), header_only=True)), exact=False).state
     assert shape.page_bytes == shape.page_tokens * token_bytes
     assert matrices * 128 * 128 * 4 <= shape.fixed_pages * shape.page_bytes <= 1.4 * matrices * 128 * 128 * 4
+
+
+def test_small_entries_get_longer_pages_and_a_borrower_reads_the_last_writers():
+    own = {"entries": Entries(16, Type.BF16, 2), "window": Ring(100, 32, Type.BF16)}
+    borrowing = own | {"entries": Borrowed()}
+    state = StateMap([own, borrowing, own, borrowing], 1000, Paging(least_tokens=128, ring_pages=2))
+    assert state.shape == StateShape(page_bytes=2 * 256 * 32, page_tokens=512, fixed_pages=2)
+    assert [regions["entries"].offset for regions in state.regions] == [0, 0, 8192, 8192]
+    assert len({regions["window"] for regions in state.regions}) == 4

@@ -1,4 +1,4 @@
-"""A pass takes its temporaries from a planned block, and fails if the plan's formula is short."""
+"""A pass takes its temporaries from a planned block, and fails if the dry run measured too little."""
 
 import pytest
 
@@ -21,7 +21,7 @@ _SLIM_DEEPSEEK = _SLIM | {
     "query_rank": 32,
     "index_heads": 1,
 }
-# In each, one term of a formula outweighs the rest.
+# In each, one temporary outweighs the rest.
 _LOPSIDED = [
     ("llama", _SLIM | {"feed_forward_width": 2048}),
     ("granite", _SLIM | {"heads": 16, "key_value_heads": 16, "layers": 1}),

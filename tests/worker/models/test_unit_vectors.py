@@ -1,12 +1,13 @@
 """Single operations against the reference fixtures, some at the real model's sizes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from haloq.native import CpuBackend, Type, rotary_angles, row_bytes
 from haloq.worker.files.layouts.engram import build_engram
-from haloq.worker.models.deepseek.engram import table_rows
-from haloq.worker.models.deepseek.rotary import rotary_of
+from haloq.worker.models.deepseek import Deepseek, rotary_of
 from haloq.worker.tools.synthetic.model import synthetic_layout
 from support.operands import Operands
 from support.shared import fixture_path
@@ -84,5 +85,6 @@ def test_engram_rows_of_the_real_model(vectors):
     ngrams = np.array(
         [[folded[t - k] if t >= k else pad_id for k in range(4)] for t in range(len(folded))], np.int64
     )
-    rows = np.stack([table_rows(table, ngrams) for table in engram.tables.values()], axis=1)
+    tables = Deepseek.wire(replace(synthetic_layout("deepseek41", "real"), engram=engram)).ngram_tables
+    rows = np.stack([table.rows_for(ngrams) for table in tables.values()], axis=1)
     np.testing.assert_array_equal(rows, vectors["real_engram.rows"])

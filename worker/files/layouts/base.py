@@ -95,6 +95,15 @@ class Layout(ABC):
                 loaded.setdefault(self.tensors[spec.name], spec.name)
         return {name: tensor for tensor, name in loaded.items()}
 
+    @cached_property
+    def block_shapes(self) -> list[dict[str, tuple[int, ...]]]:
+        """Of each block's tensors, by their names within it. Those of no block come last."""
+        shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in range(self.layers + 1)]
+        for spec in self.tensor_specs():
+            layer, name = spec.name.split(".", 2)[1:] if spec.name.startswith("blk.") else ("-1", spec.name)
+            shapes[int(layer)][name] = spec.shape
+        return shapes
+
     @property
     def derived_bytes(self) -> int:
         return sum(4 * math.prod(spec.shape) for spec in self.tensor_specs() if spec.role is Role.DERIVED)

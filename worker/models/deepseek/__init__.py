@@ -1,1 +1,0 @@
-"""DeepSeek V4.1 Flash and V4 Flash."""
