@@ -53,10 +53,15 @@ def find_encoding(file: IO[bytes], legacy: str | None = None) -> Encoding:
     return Encoding(legacy or name, guessed=not legacy)
 
 
+def composed(text: str) -> str:
+    """In Unicode's form NFC."""
+    if text.isascii():
+        return text
+    return "".join(unicodedata.normalize("NFC", stretch) for stretch in _STRETCH.findall(text))
+
+
 def tidy(text: str) -> str:
     """The same text, however it was saved."""
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
-    if not text.isascii():
-        text = "".join(unicodedata.normalize("NFC", stretch) for stretch in _STRETCH.findall(text))
-    lines = text.replace("\0", "").rstrip("\x1a").split("\n")
+    lines = composed(text).replace("\0", "").rstrip("\x1a").split("\n")
     return "\n".join(line.rstrip(" \t") for line in lines).strip()

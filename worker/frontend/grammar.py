@@ -129,7 +129,7 @@ class _Vocabulary:
         self._tokenizer = tokenizer
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._tokenizer.encode(text.decode())
+        return self._tokenizer.encode_verbatim(text.decode())
 
 
 def _summary(problem: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from haloq.api.documents.encodings import composed
 from haloq.api.wire.errors import RequestError
 from haloq.worker.files.gguf import GgufFile
 from haloq.worker.files.vocabulary import (
@@ -59,6 +60,8 @@ class Tokenizer:
         else:
             self._encoder = SentencePiece(file, {s: id_ for s, id_ in ids.items() if s not in self.markers})
 
+        # All of Qwen's tokenizers do, but older files do not say so.
+        self._composes = file.flag("tokenizer.ggml.normalizer.nfc", file.architecture.startswith("qwen"))
         self.bos, self.eos = self._named(file, "bos"), self._named(file, "eos")
         self._adds_bos = file.flag("tokenizer.ggml.add_bos_token", self._encoder.adds_bos)
         ends = [
@@ -73,12 +76,16 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Adds nothing: no first token and no leading space."""
+        return self.encode_verbatim(self._normal(text))
+
+    def encode_verbatim(self, text: str) -> list[int]:
+        """Tokens that spell these very characters."""
         return list(itertools.chain.from_iterable(self._encoder.encode(text)))
 
     def count(self, text: str, most: int) -> int:
         """Keeps no tokens. Past `most`, the rest of the text is estimated."""
         count = 0
-        for tokens in self._encoder.encode(text):
+        for tokens in self._encoder.encode(self._normal(text)):
             if (count := count + len(tokens)) > most:
                 sample = text[:_SAMPLE_CHARACTERS]
                 return max(count, len(self.encode(sample)) * len(text) // len(sample))
@@ -135,6 +142,9 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+    def _normal(self, text: str) -> str:
+        return composed(text) if self._composes else text
 
     def _named(self, file: GgufFile, name: str) -> int | None:
         token = file.integer(f"tokenizer.ggml.{name}_token_id", -1)

@@ -8,6 +8,7 @@ from haloq.worker.files.gguf import open_gguf
 from haloq.worker.files.vocabulary import BYTE_SPELLINGS, PRE_TOKENIZERS
 from haloq.worker.frontend.tokenizer import Marker, Tokenizer
 from support.chat import varied_texts, vocabulary_file
+from support.models import tiny_model
 from support.peer import peer_path
 
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -71,6 +72,20 @@ def test_added_words_are_matched_in_text_and_added_markup_is_not(tmp_path):
     tokens = ["<s>", "</s>", "<", "b", ">", "a", "<b>", "  "]
     tokenizer = tokenizer_of(tmp_path, tokens=tokens, token_type=[3, 3, 1, 1, 1, 1, 4, 4], merges=None)
     assert tokenizer.encode_segments(["a  <b>", Marker("<b>")]) == [5, 7, 2, 3, 4, 6]
+
+
+def test_accents_are_composed_for_qwen_and_where_the_file_asks_for_it(tmp_path):
+    apart, composed = "Zoe\u0308 \u1112\u1161\u11ab", "Zo\u00eb \ud55c"
+    qwen, asked = (
+        Tokenizer(open_gguf(tiny_model("qwen35"))),
+        tokenizer_of(tmp_path, **{"normalizer.nfc": True}),
+    )
+    for tokenizer in (qwen, asked):
+        assert tokenizer.decode(tokenizer.encode_segments([apart])) == composed
+        assert tokenizer.count(apart, 100) == len(tokenizer.encode(composed))
+        assert tokenizer.decode(tokenizer.encode_verbatim(apart)) == apart
+    other = tokenizer_of(tmp_path)
+    assert other.decode(other.encode(apart)) == apart
 
 
 def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tmp_path):
