@@ -1,41 +1,24 @@
 """Qwen and GLM against transformers, with enough tokens for the indexers to drop most."""
 
 import importlib.util
-import json
-import subprocess
-import sys
+import shutil
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from haloq.worker.files.gguf import open_gguf
+from support.converter import add_prediction_layer, convert, quantise_as_nvidia, save_checkpoint
 from support.engines import random_tokens
+from support.golden import relative_error
 from support.logits import model_logits
 from support.models import WIRED_ARCHITECTURES
-from support.peer import peer_logits, peer_path
+from support.peer import peer_logits, peer_quantize
 from support.shared import skip_unless_ci
 from support.twins import twin_logits, twin_of
 from support.variants import WIRED_VARIANTS, variant
 
 TOKENS = random_tokens(0, 203)
 TOKENS[[40, 90, 91]] = 0  # n-grams start again after this token
-
-# The converter knows only real vocabularies, and a name that transformers has since changed.
-_CONVERT = """
-import runpy, sys
-sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
-from conversion.base import ModelBase, TextModel
-TextModel.get_vocab_base_pre = lambda self, tokenizer: "qwen2"
-def load_hparams(*arguments, load=ModelBase.load_hparams, **options):
-    loaded = load(*arguments, **options)
-    if "indexer_budget" in loaded:
-        loaded["layer_types"] = [each.replace("indexed", "full") for each in loaded["layer_types"]]
-    return loaded
-ModelBase.load_hparams = staticmethod(load_hparams)
-sys.argv[:2] = [sys.argv[1] + "/convert_hf_to_gguf.py"]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -55,23 +38,35 @@ def test_exact_logits_equal_those_of_transformers(name, seed):
 @pytest.mark.parametrize("name", WIRED_VARIANTS)
 def test_what_llama_cpp_converts_gives_those_logits_too(tmp_path, name):
     model = variant(name, weight_type="F32")
-    twin, gguf = twin_of(model), open_gguf(model)
-    twin.save_pretrained(tmp_path)
-    spellings = gguf.texts("tokenizer.ggml.tokens")
-    merges = [tuple(merge.split(" ")) for merge in gguf.texts("tokenizer.ggml.merges")]
-    tokenizer = Tokenizer(models.BPE({spelling: token for token, spelling in enumerate(spellings)}, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.add_special_tokens([each for each in spellings if each[0] in "<[" and len(each) > 1])
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": spellings[1]}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-
-    options = ["--outtype", "f32", "--outfile", tmp_path / "out.gguf", "--split-max-tensors", "30"]
-    options += ["--no-mtp"] * (gguf.architecture not in ("qwen3", "qwen3moe"))
-    options += ["--fuse-gate-up-exps"] * (gguf.architecture == "qwen35moe")
-    subprocess.run([sys.executable, "-c", _CONVERT, peer_path("src"), tmp_path, *options], check=True)
-    converted = min(tmp_path.glob("out*.gguf"))
+    twin, predicts = twin_of(model), open_gguf(model).architecture not in ("qwen3", "qwen3moe")
+    save_checkpoint(twin, model, tmp_path)
+    options = ["--outtype", "f32", "--split-max-tensors", "30"]
+    if "odd" in name:
+        options += ["--fuse-qkv", *["--no-mtp"] * predicts]
+    elif predicts:
+        add_prediction_layer(tmp_path)
+        options += ["--fuse-gate-up-exps"] * (name in ("qwen35moe", "qwen4exp"))
+    converted = convert(tmp_path, *options)
     assert np.abs(model_logits(converted, TOKENS) - twin_logits(twin, TOKENS)).max() < 5e-4
+    if "odd" not in name:
+        mix = peer_quantize(converted, tmp_path / "mix.gguf", "Q4_K_M")
+        widened = peer_quantize(mix, tmp_path / "widened.gguf", "F32", "--allow-requantize")
+        assert np.abs(model_logits(mix, TOKENS) - model_logits(widened, TOKENS)).max() < 5e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35", "qwen35moe"])
+def test_a_converted_nvfp4_checkpoint_gives_the_logits_of_its_values(tmp_path, name):
+    model, plain, packed = variant(name, weight_type="F32"), tmp_path / "plain", tmp_path / "packed"
+    twin = twin_of(model)
+    save_checkpoint(twin, model, plain)
+    quantise_as_nvidia(plain, shutil.copytree(plain, packed))
+    converted = convert(packed, "--outtype", "f32", *["--no-mtp"] * (name != "qwen3moe"))
+    assert f"blk.0.ffn_down{'_exps' * ('moe' in name)}.scale" in open_gguf(converted).tensors
+    expected = twin_logits(type(twin).from_pretrained(plain), TOKENS)
+    assert np.abs(model_logits(converted, TOKENS) - expected).max() < 5e-4
+    # llama.cpp rounds the activations.
+    assert relative_error(peer_logits(converted, TOKENS[:16]), expected[:16]) < 0.1
 
 
 @pytest.mark.slow

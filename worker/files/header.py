@@ -38,6 +38,7 @@ class TensorInfo:
     offset: int  # from the start of that file
     nbytes: int
     expert_stride: int = 0  # from one expert's matrix to the next one's, if others lie between
+    scale: "TensorInfo | None" = None  # multiplies the matrix, or each expert's. A layout finds it
 
     @property
     def row_bytes(self) -> int:

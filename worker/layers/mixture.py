@@ -88,14 +88,14 @@ class Mixture:
             self._backend.route(ids, weights, logits, None, None, self._scoring, self._factor, False)
 
     def add(self, total: Tensor, run: Pass, layer: int, x: Tensor, routing: Routing, limit: float) -> None:
-        """With every expert resident, the host never learns which were chosen."""
-        take, table, count = self._scratch.take, self._model.expert_table, x.rows * self._used
+        """With every expert resident, the host never learns which were chosen. x may have a row a choice."""
+        take, table, count = self._scratch.take, self._model.expert_table, total.rows * self._used
         assert table
         with self._scratch.scope():
             work = _Work(
-                *(layer, total, x, routing.weights, limit),
+                *(layer, total, x, routing.weights.reshape(count // x.rows), limit),
                 pairs=take(count, 1, Type.I32),
-                places=take(x.rows, self._used, Type.I32),
+                places=take(total.rows, self._used, Type.I32),
                 starts=take(1, self._experts + 1, Type.I32),
                 outputs=take(min(count, self._held_pairs), x.width),
                 some_matrices=take(self._experts, 3, Type.I64),

@@ -4,18 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from haloq.native import Backend, Tensor, Type
 from haloq.worker.files.layouts import Layout
+from haloq.worker.files.values import read_scales
 from haloq.worker.layers.batch import TILE_ROWS, Batch, Chunk, Input, Tile
 from haloq.worker.layers.expert_table import ExpertTable, expert_table_bytes
 from haloq.worker.layers.page_tables import PageTables
 from haloq.worker.layers.passes import AllCancelledError, Pass
 from haloq.worker.layers.replay import Replayer, input_bytes
+from haloq.worker.layers.scales import ScalingBackend
 from haloq.worker.layers.scratch import Scratch
 from haloq.worker.layers.vision.inputs import ImageInputs
 from haloq.worker.memory.counters import Counters
@@ -68,6 +70,10 @@ class Model(ABC, Generic[L]):
         self.pruning = True  # changes no bit; benchmarks turn it off to show what it saves
         self.backend, self.scratch, self.pages = resources.backend, resources.scratch, resources.pages
         self.weights, self.images = resources.weights, resources.images
+        scaled = {name: info for name, info in layout.dense.items() if info.scale}
+        factors = {self.weights[name].address: read_scales(info).item() for name, info in scaled.items()}
+        # For whatever reads dense weights.
+        self.products = cast(Backend, ScalingBackend(self.backend, factors)) if factors else self.backend
         self.blocks: list[dict[str, Tensor]] = [{} for _ in range(layout.layers)]
         for name, tensor in resources.weights.items():
             if name.startswith("blk."):
@@ -154,7 +160,7 @@ class Model(ABC, Generic[L]):
         for tile in run.batch.tiles:
             with self.scratch.scope():
                 ids = self.input(tile, _TokenIds(out.width // table.width))
-                self.backend.gather(tile.of(out).reshape(table.width), table, ids)
+                self.products.gather(tile.of(out).reshape(table.width), table, ids)
         if self.images:
             self.images.fill(out, run.batch, run.report_progress)
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from haloq.native import Type
 from haloq.worker.files.gguf import TensorInfo
 from haloq.worker.files.layouts.base import Role, TensorSpec
+from haloq.worker.files.values import read_scales
 from haloq.worker.layers.batch import Input, Tile
 from haloq.worker.memory.counters import Counters
 from haloq.worker.memory.rows import RowFetch, RowReader
@@ -93,6 +94,7 @@ class NgramReader:
         self._tables = tables
         self._readers = {name: RowReader(infos[name], counters) for name in {t.name for t in tables.values()}}
         self._pending: dict[tuple[int, Tile], RowFetch] = {}
+        self.factors = {table.name: read_scales(infos[table.name]).item() for table in tables.values()}
         # A tile's rows as they are stored. An image's positions get zeros.
         self.inputs: dict[int, Input] = {layer: partial(self._rows, layer) for layer in tables}
 

@@ -15,6 +15,7 @@ from haloq.worker.layers.mixture import Mixture, Routing, mixture_scratch_bytes
 from haloq.worker.layers.model import LOGIT_ROWS, L, Model, Resources
 from haloq.worker.layers.ngram_tables import NgramReader
 from haloq.worker.layers.passes import Pass
+from haloq.worker.layers.scales import ExpertScales, expert_scales_width, has_scales, read_expert_scales
 from haloq.worker.layers.state_map import StateMap
 from haloq.worker.layers.tile_step import Loaded, TileStep
 from haloq.worker.layers.wired_layout import WiredLayout
@@ -50,6 +51,13 @@ class Stack(Model[L]):
         self._first_shares = None
         if wiring.carries_shares:
             self._first_shares = self.constant(np.eye(1, wiring.shares, dtype=np.float32))
+        self._scales = {}
+        for (layer, routed_layer), tensors in zip(
+            wiring.experts.items(), layout.experts.values(), strict=True
+        ):
+            if has_scales(tensors):
+                logits, bounds = read_expert_scales(tensors, routed_layer.limit)
+                self._scales[layer] = ExpertScales(self.constant(logits), bounds)
         regions, routed = self._state_map(layout, resources.packed_state).regions, list(wiring.experts)
         self._loaded = [
             Loaded(
@@ -98,7 +106,7 @@ class Stack(Model[L]):
         wiring.head.read(head, head.take(width), residual)
         if wiring.experts:
             in_pass += 2 * width + 2 * layout.experts_used
-            peaks.append(mixture_scratch_bytes(layout, tokens))
+            peaks.append(mixture_scratch_bytes(layout, tokens) + 4 * tokens * expert_scales_width(layout))
         return 4 * tokens * in_pass + max(*peaks, head.peak_bytes)
 
     @classmethod
@@ -200,6 +208,8 @@ class Stack(Model[L]):
             block.begin(step, residual, tile.of(x), tile.of(y))
         if run.is_sweep:
             self._mixture.read_ahead(run, index + 1, self._split(run, layer + 1)[1].rows)
+        if scales := self._scales.get(layer):
+            x = scales.apply(self.backend, self.scratch, x, *routing)
         self._mixture.add(y, run, index, x, routing, block.experts.limit)
         for tile in run.batch.tiles:
             block.end(TileStep(self._loaded[layer], tile), carried.residual(tile), tile.of(y))

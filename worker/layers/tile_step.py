@@ -36,7 +36,7 @@ class TileStep(Step):
         """The head is given only a number of rows, since it needs to know nothing of them."""
         self._block, self._model, self._given, self._routing = block, block.model, rows, routing
         self._rows = rows if isinstance(rows, int) else rows.rows
-        self.backend, self.weights, self._scratch = block.model.backend, block.weights, block.model.scratch
+        self.backend, self.weights, self._scratch = block.model.products, block.weights, block.model.scratch
         self.epsilon, self.packed = block.model.layout.norm_epsilon, block.model.packed_state
         self._inputs: dict[Input, Tensor] = {}
         self._scopes: list[int] = []
@@ -105,6 +105,8 @@ class TileStep(Step):
         self._tile.inputs.pop(rows, None)  # too large to keep for a whole sweep
         type = table.packed_type or Type[self._model.layout.tensors[table.name].type]
         self.backend.gather(out.reshape(width), stored.view(type, stored.rows, width), None)
+        if (factor := self._block.ngrams.factors[table.name]) != 1:
+            self.backend.scale(out, factor)
         return out
 
     def oversee(self, blocks: Tensor) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from haloq.worker.files.gguf import GgufFile, TensorInfo
-from haloq.worker.files.layouts.base import Layout, TensorSpec, matching_tensor
+from haloq.worker.files.layouts.base import Layout, TensorSpec, matching_tensor, with_scale
 from haloq.worker.files.layouts.keys import MOST_LAYERS, Keys
 from haloq.worker.files.tensor_types import WEIGHT_TYPES, tensor_bytes
 from haloq.worker.layers.wiring import Wiring
@@ -79,7 +79,7 @@ def read_wired(gguf: GgufFile, wire: Wire) -> WiredLayout:
             merged = matching_tensor(
                 gguf, offered.pop(spec.file_name), spec.file_name, spec.shape, WEIGHT_TYPES
             )
-            offered.update(_split(merged, parts))
+            offered.update(_split(with_scale(gguf, merged, spec, offered), parts))
     return layout.with_tensors_of(gguf, offered)
 
 

@@ -10,6 +10,7 @@ from haloq.worker.files.gguf import open_gguf
 from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.models.families import read_layout
 from support.engines import all_logits, engine_for, finish, plain_trace, random_tokens, trace, traced_job
+from support.gguf_edits import with_scales
 from support.golden import SEQUENCES, check_golden, golden_model, relative_error
 from support.models import ARCHITECTURES, tiny_model
 from support.variants import WIRED_VARIANTS, variant
@@ -82,6 +83,15 @@ def test_qwen_and_glm_do_so_too(gpu, name):
     with engine_for(model, backend="hip", sweep_tokens=11) as engine:
         finish(engine, *jobs)
         assert [trace(job) for job in jobs] == [plain_trace(engine, job) for job in jobs]
+
+
+@pytest.mark.slow
+def test_nvfp4_with_scales_keeps_its_precision(gpu, tmp_path):
+    """The experts' inputs are then far below the range of 16-bit floats."""
+    scaled, plain = with_scales(tiny_model("qwen3moe", weight_type="NVFP4", layers=2), tmp_path)
+    tokens = random_tokens(0, 9)
+    with engine_for(plain, exact=True) as cpu, engine_for(scaled, backend="hip") as hip:
+        assert relative_error(all_logits(hip, tokens), all_logits(cpu, tokens)) < 0.01
 
 
 @pytest.mark.parametrize("exact", [True, False])

@@ -39,6 +39,12 @@ class TensorSpec:
             return (self.only_type,)
         return ("F32",) if len(self.shape) == 1 else WEIGHT_TYPES
 
+    @property
+    def takes_scale(self) -> bool:
+        """The projections of hyper-connections do not, since they are inside a larger operation."""
+        is_matrix = self.role in (Role.DENSE, Role.ON_DISK) and len(self.shape) == 2 and not self.only_type
+        return self.role is Role.EXPERTS or (is_matrix and not self.name.endswith("_fn"))
+
 
 class ExpertTensors(NamedTuple):
     """Expert e is the e-th of `expert_count` equal slices of each, which may lie apart."""
@@ -118,7 +124,8 @@ class Layout(ABC):
             tensor = left.pop(spec.file_name, None)
             if spec.role is Role.UNUSED or (tensor is None and spec.optional):
                 continue
-            tensors[spec.name] = matching_tensor(gguf, tensor, spec.file_name, spec.shape, spec.types)
+            tensor = matching_tensor(gguf, tensor, spec.file_name, spec.shape, spec.types)
+            tensors[spec.name] = with_scale(gguf, tensor, spec, left)
         refuse_tensors(gguf, left)
         tensors.setdefault("output", tensors["token_embd"])
         return replace(self, tensors=tensors)
@@ -162,6 +169,18 @@ def matching_tensor(
             f"Use a file in which it is {' or '.join(types)}"
         )
     return replace(tensor, shape=shape)
+
+
+def with_scale(
+    gguf: GgufFile, tensor: TensorInfo, spec: TensorSpec, left: dict[str, TensorInfo]
+) -> TensorInfo:
+    """Takes a matrix's scales out of `left`. That of its inputs serves only to round them to four bits."""
+    if not spec.takes_scale:
+        return tensor
+    left.pop(f"{spec.name}.input_scale", None)
+    if not (scale := left.pop(f"{spec.name}.scale", None)):
+        return tensor
+    return replace(tensor, scale=matching_tensor(gguf, scale, scale.name, spec.shape[2:] or (1,), ("F32",)))
 
 
 def refuse_tensors(gguf: GgufFile, unknown: Iterable[str]) -> None:
