@@ -173,7 +173,7 @@ class Dispatcher:
                 self._look_for_work()
         except StoreError as error:
             trouble, self._reconnect_at = str(error), time.monotonic() + HEARTBEAT_SECONDS
-        if trouble and not self._outage:
+        if trouble and trouble != self._outage:
             _log.warning("%s. The worker keeps what it has, and goes on trying", trouble)
         elif self._outage and not trouble:
             _log.info("Redis answers again")

@@ -209,6 +209,7 @@ def test_flower_shows_a_task_and_revokes_it(box):
 
 
 def test_a_chord_outlasts_a_redis_that_refuses_writes_and_restarts(box):
+    idle_counters(box)
     lines = chat_lines(2, max_tokens=1500, ignore_eos=True)
     sent = chord([complete(box, line) for line in lines], complete(box, chat_line("last"))).delay()
     wait_until(lambda: box.client.workers()[0].requests, every=0.01)

@@ -198,8 +198,10 @@ def test_tls_and_passwords_work_and_no_log_holds_a_secret_or_a_prompt(haloq, tmp
             Client(url.partition("?")[0]).workers()
         wrong = haloq("status", "--redis", url.replace("%2F", "x"), status=2)
         unquoted = haloq("status", "--redis", url.replace("%2F", "/"), status=2)
+        server.admin.config_set("min-replicas-to-write", 1)
+        worker.wait_for("too few replicas.*goes on trying")
         server.kill()
-        worker.wait_for("goes on trying")
+        worker.wait_for("cannot use Redis.*goes on trying")  # the wait has a new cause
     assert "refuses the password" in wrong.stderr and "Percent-encode" in unquoted.stderr
     for log in (worker.stderr, wrong.stderr, unquoted.stderr):
         assert "hunter2" not in log and "Confidential" not in log
