@@ -15,7 +15,7 @@ from haloq.worker.units import format_duration
 if TYPE_CHECKING:
     from haloq.worker.files.progress import ProgressBar
 
-_BAR = "{percentage:3.0f}%|{bar:10}| {desc}"
+_BAR = "|{bar:10}| {desc}"
 _RATE_SECONDS = 20.0
 _LOG_SECONDS = 10.0
 
@@ -56,6 +56,8 @@ class Progress:
         parts = [f"{counts.done:,}/{total:,} requests"]
         if counts.failed:
             parts.append(f"{counts.failed:,} failed")
+        if seconds_left is not None:  # early, since a narrow terminal cuts the line
+            parts.append(f"{format_duration(seconds_left)} left")
         if prefill:
             parts.append(prefill_text(prefill))
         if workers and all(worker.state == "loading" for worker in workers):
@@ -65,8 +67,6 @@ class Progress:
             parts.append(f"{rates[0]:,.0f} prompt and {rates[1]:,.1f} output tokens/s")
         if len(workers) > 1:
             parts.append(f"{len(workers)} workers")
-        if seconds_left is not None:
-            parts.append(f"{format_duration(seconds_left)} left")
         line = ", ".join(parts)
         if self._on_terminal:
             self._draw(counts.done, total, line)
