@@ -1,4 +1,4 @@
-"""python -m haloq.worker.models.files.synthetic ARCHITECTURE FILE"""
+"""The name under which release 0.1.0 documented `python -m haloq.worker.tools.synthetic`."""
 
 import runpy
 
