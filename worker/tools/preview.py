@@ -81,7 +81,7 @@ class Preview:
             return [prepared.job], 1, prepared.warnings
         inquiry = Inquiry(prepared)
         inquiry.begin(parts := inquiry.split(lambda: None))
-        return [step.prepare().job for step in inquiry.steps], len(parts), ()
+        return [pending.prepare().job for pending in inquiry.pending_jobs], len(parts), ()
 
     def _with_schema_last(self, request: Request, jobs: list[Job]) -> list[Job]:
         body = request.body

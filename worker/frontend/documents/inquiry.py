@@ -6,7 +6,7 @@ from typing import Any
 
 from haloq.api.sources.questions import Json
 from haloq.worker.frontend.documents.question import Fitting, TooLong
-from haloq.worker.frontend.documents.quoting import Quoting, Step
+from haloq.worker.frontend.documents.quoting import PendingJob, Quoting
 from haloq.worker.frontend.documents.rounds import PartAnswer, Rounds
 from haloq.worker.frontend.documents.splitting import split_document
 
@@ -19,7 +19,7 @@ class Inquiry:
         self._rounds = Rounds(asked) if isinstance(asked, TooLong) else None
         self.budget_tokens = self._rounds.budget_tokens if self._rounds is not None else None  # of a part
         self.round = 0
-        self.steps: list[Step] = []  # of this round
+        self.pending_jobs: list[PendingJob] = []  # of this round
         self.response: Json | None = None  # once there are no more
         self._usage: Json = {}
 
@@ -31,30 +31,32 @@ class Inquiry:
 
     def begin(self, parts: list[list[Json]]) -> None:
         self._plan = self._all_rounds(parts)
-        self.steps = next(self._plan)
+        self.pending_jobs = next(self._plan)
 
     def accept(self, responses: list[Json]) -> None:
-        """Those to all the steps of this round."""
+        """Those to all the jobs of this round."""
         for response in responses:
             self._usage = _sum(response["usage"], self._usage)
         self.round += 1
         try:
-            self.steps = self._plan.send(responses)
+            self.pending_jobs = self._plan.send(responses)
         except StopIteration as end:
-            self.steps, self.response = [], end.value | {"usage": self._usage}
+            self.pending_jobs, self.response = [], end.value | {"usage": self._usage}
 
-    def _all_rounds(self, parts: list[list[Json]]) -> Generator[list[Step], list[Json], Json]:
+    def _all_rounds(self, parts: list[list[Json]]) -> Generator[list[PendingJob], list[Json], Json]:
         asked, rounds = self._asked, self._rounds
         quoting = Quoting(asked.question, parts) if asked.question.wants_evidence else None
         if isinstance(asked, Fitting):
-            answering = [Step(0, lambda: asked.prepared)]
+            answering = [PendingJob(0, lambda: asked.prepared)]
         else:
             assert rounds is not None
             rounds.begin(parts)
-            answering = _steps(rounds)
+            answering = _pending_jobs(rounds)
         # What is asked of one part goes together, so that it shares that part's prefill.
-        groups = [[step, *(quoting.steps(step.part) if quoting else ())] for step in answering]
-        responses = iter((yield [step for group in groups for step in group]))
+        groups = [
+            [pending, *(quoting.pending_jobs(pending.part) if quoting else ())] for pending in answering
+        ]
+        responses = iter((yield [pending for group in groups for pending in group]))
         answers = []
         for part, group in enumerate(groups):
             answers.append(next(responses))
@@ -63,13 +65,13 @@ class Inquiry:
         while rounds is not None and not rounds.is_last:
             for index, answer in enumerate(answers):
                 rounds.accept(index, PartAnswer.of(answer))
-            answers = yield _steps(rounds)
+            answers = yield _pending_jobs(rounds)
         response = answers[0] if rounds is None else rounds.whole_response(answers[0])
         return (yield from quoting.finish(response)) if quoting else response
 
 
-def _steps(rounds: Rounds) -> list[Step]:
-    return [Step(index, partial(rounds.prepare, index)) for index in range(len(rounds))]
+def _pending_jobs(rounds: Rounds) -> list[PendingJob]:
+    return [PendingJob(index, partial(rounds.prepare, index)) for index in range(len(rounds))]
 
 
 def _sum(usage: Any, more: Any) -> Any:

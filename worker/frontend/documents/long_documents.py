@@ -26,7 +26,7 @@ class _Work:
 
     @property
     def place_in_line(self) -> tuple[int, int]:
-        return self.inquiry.round, self.inquiry.steps[self.begun].part
+        return self.inquiry.round, self.inquiry.pending_jobs[self.begun].part
 
 
 class LongDocuments:
@@ -90,7 +90,9 @@ class LongDocuments:
 
     def _next_in_line(self, most_jobs: int) -> str | None:
         """All the questions about one part run together, so that they share its prefill."""
-        ready = {ticket: work for ticket, work in self._work.items() if work.begun < len(work.inquiry.steps)}
+        ready = {
+            ticket: work for ticket, work in self._work.items() if work.begun < len(work.inquiry.pending_jobs)
+        }
         live = {ticket: work for ticket, work in ready.items() if work.live}
         if live and sum(self._work[ticket].live for ticket, _, _ in self._jobs.values()) < most_jobs:
             ready = live
@@ -107,14 +109,14 @@ class LongDocuments:
         if name in work.known:
             self._note(engine, ticket, index, json.loads(work.known[name]))
         else:
-            prepared = work.inquiry.steps[index].prepare()
+            prepared = work.inquiry.pending_jobs[index].prepare()
             engine.submit(replace(prepared.job, id=f"{ticket}/{name}", live=work.live))
             self._jobs[f"{ticket}/{name}"] = (ticket, index, prepared)
 
     def _note(self, engine: Engine, ticket: str, index: int, response: Json) -> None:
         work = self._work[ticket]
         work.responses[index] = response
-        if len(work.responses) == len(work.inquiry.steps):
+        if len(work.responses) == len(work.inquiry.pending_jobs):
             work.inquiry.accept([work.responses[at] for at in sorted(work.responses)])
             work.begun, work.responses = 0, {}
             if work.inquiry.response:

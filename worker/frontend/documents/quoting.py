@@ -47,7 +47,7 @@ _SMALL_WORDS = {
 
 
 @dataclass(frozen=True)
-class Step:
+class PendingJob:
     """A job that is prepared only when there is room for it."""
 
     part: int  # of the document
@@ -80,25 +80,25 @@ class Quoting:
         self._grammar = -1, ""  # of the latest part, for all its fields
         self._picks: list[list[Pick]] = [[] for _ in self._paths]
 
-    def steps(self, part: int) -> list[Step]:
+    def pending_jobs(self, part: int) -> list[PendingJob]:
         """One for each field, unless the part has no text."""
         if not self._has_text[part]:
             return []
-        return [Step(part, partial(self._prepare, part, path)) for path in self._paths]
+        return [PendingJob(part, partial(self._prepare, part, path)) for path in self._paths]
 
     def accept(self, part: int, responses: Sequence[Json]) -> None:
         picker = self._picker(part)
         for picks, response in zip(self._picks, responses, strict=False):
             picks.append(picker.pick(response))
 
-    def finish(self, response: Json) -> Generator[list[Step], list[Json], Json]:
+    def finish(self, response: Json) -> Generator[list[PendingJob], list[Json], Json]:
         """The response with its quotes, perhaps after one more round."""
         values = self._values(response)
         finalists = [self._finalists(*each) for each in zip(self._paths, values, self._picks, strict=True)]
         rounds = {at: self._run_off(self._paths[at], values[at], each) for at, each in enumerate(finalists)}
         contested = {at: each for at, each in rounds.items() if each}
         if contested:
-            responses = yield [step for step, _ in contested.values()]
+            responses = yield [pending for pending, _ in contested.values()]
             for (at, (_, picker)), picked in zip(contested.items(), responses, strict=True):
                 finalists[at] = [passage] if (passage := picker.pick(picked).passage) else []
         evidence, flags = {}, list(response.get("flags", ()))
@@ -155,7 +155,9 @@ class Quoting:
         is_label = any("enum" in each for each in schemas_at(self._schema, path))  # of the text as a whole
         return [passage for passage in picked if is_label or shared(passage, named or question)]
 
-    def _run_off(self, path: FieldPath, value: Value, passages: list[Passage]) -> tuple[Step, Picker] | None:
+    def _run_off(
+        self, path: FieldPath, value: Value, passages: list[Passage]
+    ) -> tuple[PendingJob, Picker] | None:
         """Among as many as fit the context."""
         by_text = {self._passages.text_of(passage): passage for passage in reversed(passages)}
         texts = list(dict.fromkeys(map(self._passages.text_of, passages)))[:_MOST_FINALISTS]
@@ -167,7 +169,7 @@ class Quoting:
             except ContextError:
                 texts = texts[: len(texts) // 2]
             else:
-                return Step(0, lambda: prepared), picker  # noqa: B023
+                return PendingJob(0, lambda: prepared), picker  # noqa: B023
         return None
 
     def _entry(self, value: Value, passage: Passage | None) -> Json:
