@@ -118,10 +118,10 @@ def test_the_header_of_a_gguf_arrives_although_its_weights_never_do(hub):
 
 def test_a_model_that_cannot_run_is_refused_before_its_weights_are_downloaded(hub):
     edited(
-        tiny_model("llama"), hub.repository / "model.gguf", tensors={"output.weight": ("TQ1_0", (256, 512))}
+        tiny_model("llama"), hub.repository / "model.gguf", tensors={"output.weight": ("Q8_K", (256, 512))}
     )
     hub.stalling_file = "model.gguf"
-    with pytest.raises(ModelError, match="TQ1_0"):
+    with pytest.raises(ModelError, match="Q8_K"):
         hub.resolve()
 
 

@@ -122,7 +122,7 @@ def test_llama_cpp_forms_of_deepseek_tensors_are_mapped(tmp_path):
 
 def test_v4_draft_layers_and_unused_biases_are_left_out(tmp_path):
     assert changed_layout(tmp_path, "deepseek4", {"nextn_predict_layers": 1}).layers == 6
-    tensors = {"blk.6.nextn.eh_proj.weight": ("TQ1_0", (512, 256)), "blk.0.exp_probs_b.bias": ("F32", (16,))}
+    tensors = {"blk.6.nextn.eh_proj.weight": ("Q8_K", (512, 256)), "blk.0.exp_probs_b.bias": ("F32", (16,))}
     layout = changed_layout(tmp_path, "deepseek4", {"nextn_predict_layers": 1, "block_count": 7}, tensors)
     assert layout.layers == 6
     assert "blk.0.exp_probs_b.bias" not in layout.tensors
@@ -135,7 +135,7 @@ def test_v4_draft_layers_and_unused_biases_are_left_out(tmp_path):
         ("llama", "blk.1.attn_k.weight", ("Q8_0", (256, 256)), "[256, 256], but the model's keys call for"),
         ("llama", "blk.0.attn_q.bias", ("F32", (256,)), "could change the answers"),
         ("llama", "blk.3.attn_norm.weight", ("F32", (256,)), "could change the answers"),
-        ("llama", "output.weight", ("TQ1_0", (256, 512)), "type TQ1_0"),
+        ("llama", "output.weight", ("Q8_K", (256, 512)), "type Q8_K"),
         ("llama", "output_norm.weight", ("F16", (256,)), "type F16"),
         ("granitemoe", "blk.0.ffn_up_shexp.weight", ("F16", (256, 256)), "could change the answers"),
         ("deepseek41", "output.weight", None, "is missing"),
@@ -209,18 +209,18 @@ def test_another_architecture_is_refused_with_the_list_of_ours(tmp_path):
 
 def test_all_that_a_file_lacks_is_named_at_once(tmp_path):
     keys = {"general.architecture": "gemma4", "tokenizer.ggml.pre": "falcon"}
-    tensors = dict.fromkeys("ab", ("TQ1_0", (256, 2))) | {"forked": ("Q2_0", (256, 2))}
+    tensors = dict.fromkeys("ab", ("Q8_K", (256, 2))) | {"forked": ("Q2_0", (256, 2))}
     path = edited(tiny_model("llama"), tmp_path / "a.gguf", keys, tensors)
     entry = b"forked" + struct.pack("<IQQ", 2, 256, 2)
     path.write_bytes(path.read_bytes().replace(entry + bytes([42]), entry + bytes([137])))
-    reasons = ("4 reasons", "'gemma4'", "1 more have the type TQ1_0", "type number 137", "'falcon'")
+    reasons = ("4 reasons", "'gemma4'", "1 more have the type Q8_K", "type number 137", "'falcon'")
     with pytest.raises(ModelError, match="(?s)" + ".*".join(reasons)):
         layout_of(path)
 
 
 def test_a_type_that_haloq_lacks_hides_no_other_fault(tmp_path):
-    tensors = {"output.weight": ("TQ1_0", (256, 512)), "blk.2.ffn_up.weight": None}
-    with pytest.raises(ModelError, match=r"(?s)2 reasons.*ffn_up\.weight is missing.*TQ1_0"):
+    tensors = {"output.weight": ("Q8_K", (256, 512)), "blk.2.ffn_up.weight": None}
+    with pytest.raises(ModelError, match=r"(?s)2 reasons.*ffn_up\.weight is missing.*Q8_K"):
         changed_layout(tmp_path, "llama", tensors=tensors)
 
 
