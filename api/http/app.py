@@ -10,8 +10,8 @@ from haloq.api.http.keeper import Keeper
 from haloq.api.http.live_routes import live_routes
 from haloq.api.http.page.assets import asset_routes
 from haloq.api.http.page.routes import page_routes
-from haloq.api.http.page.uploads import Uploads
 from haloq.api.http.settings import ServerSettings
+from haloq.api.http.uploads import Uploads
 from haloq.api.store.batches import Batches
 from haloq.api.store.connection import Connection
 from haloq.api.store.files import Files

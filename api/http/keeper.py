@@ -5,7 +5,7 @@ import threading
 import time
 from contextlib import closing, suppress
 
-from haloq.api.http.page.uploads import Uploads
+from haloq.api.http.uploads import Uploads
 from haloq.api.store.active import ActiveBatches
 from haloq.api.store.batches import Batches
 from haloq.api.store.oversize import give_up_on_oversize

@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 from haloq.api.http.keeper import take_results
 from haloq.api.http.page.job import Job
-from haloq.api.http.page.uploads import Uploads
+from haloq.api.http.uploads import Uploads
 from haloq.api.sources.feeding import BatchEndedError, Window
 from haloq.api.sources.subjects import QuestionSource
 from haloq.api.sources.submission import feed_batch

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from haloq.api.http.page.uploads import UPLOAD_ID, Uploads
+from haloq.api.http.uploads import UPLOAD_ID, Uploads
 from haloq.api.sources.folder import FolderSource
 from haloq.api.sources.questions import Asking, Json, Question
 from haloq.api.sources.subjects import QuestionSource

@@ -12,7 +12,7 @@ from haloq.api.http.errors import CallError
 from haloq.api.http.page.feed import Feed
 from haloq.api.http.page.feeder import Order
 from haloq.api.http.page.job import Job
-from haloq.api.http.page.uploads import Uploads, job_file_name
+from haloq.api.http.uploads import Uploads, job_file_name
 from haloq.api.store.active import ActiveBatches
 from haloq.api.store.batches import Batches
 from haloq.api.wire.errors import HaloqError, NotFoundError

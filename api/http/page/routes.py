@@ -14,8 +14,8 @@ from haloq.api.http.page.jobs import Jobs
 from haloq.api.http.page.overview import batch_view, model_names, overview
 from haloq.api.http.page.result_index import Filter
 from haloq.api.http.page.result_table import ResultTables, layout_of
-from haloq.api.http.page.uploads import Uploads
 from haloq.api.http.settings import ServerSettings
+from haloq.api.http.uploads import Uploads
 from haloq.api.sources.outputs import format_writer
 from haloq.api.sources.tables.table_file import SUFFIXES as TABLE_SUFFIXES
 from haloq.api.store.batches import Batches

@@ -12,7 +12,7 @@ from haloq.api.http.page.feeder import Order
 from haloq.api.http.page.job import Job
 from haloq.api.http.page.jobs import Jobs
 from haloq.api.http.page.result_table import PAGE_ROWS, layout_of
-from haloq.api.http.page.uploads import UNUSED_SECONDS, Uploads
+from haloq.api.http.uploads import UNUSED_SECONDS, Uploads
 from haloq.api.sources.sheet import rows_of
 from haloq.api.store.leases import Leases
 from support.page import MARKUP, PageRoutes, answered_table
