@@ -76,7 +76,7 @@ def sifted_blocks(random: np.random.Generator, type_name: str, count: int, devia
     blocks, sizes = _candidates(type_name)
     with np.errstate(all="ignore"):
         nearest = np.abs(np.log(sizes / deviation)).argsort(kind="stable")[:_POOL_BLOCKS]  # NaN comes last
-    return blocks[random.choice(nearest, count // TENSOR_TYPES[type_name].block_values)].ravel()
+    return blocks.take(random.choice(nearest, count // TENSOR_TYPES[type_name].block_values), axis=0).ravel()
 
 
 @cache
