@@ -10,7 +10,7 @@ from haloq.api.http.objects import result_file_id
 from haloq.api.store.batches import Batches
 from haloq.api.store.files import File
 from haloq.api.store.spool_file import SpoolFile
-from haloq.api.wire.errors import IncompleteError, NotFoundError
+from haloq.api.wire.errors import HaloqError, NotFoundError, StoreError
 from haloq.api.wire.status import Batch, ResultKind
 
 _ID = re.compile(r"file-([0-9a-f]{24})-(output|errors)")
@@ -53,7 +53,9 @@ class ResultFile:
     def describe(self) -> File:
         try:
             size_bytes = _size_bytes(self.batches, self.batch.id, self.kind, self.created_at)
-        except (IncompleteError, NotFoundError):  # it must not fail the list of all the others
+        except StoreError:
+            raise
+        except HaloqError:  # it must not fail the list of all the others
             size_bytes = 0
         expires_at = self.created_at + self.batch.keep_seconds
         filename = f"{self.batch.id}_{self.kind}.jsonl"

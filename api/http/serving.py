@@ -39,7 +39,7 @@ def require_worker(model: str, workers: Sequence[Worker]) -> None:
 
 def _why_not(worker: Worker) -> str | None:
     if worker.state in ("idle", "working"):
-        return None
+        return worker.note and f"{worker.id}: {worker.note}"
     if worker.state == "paused":
         return f"{worker.id}: {worker.note or 'paused'}"
     return worker.problem

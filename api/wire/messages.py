@@ -93,7 +93,9 @@ class Message(Fields):
 
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:
-        if "content" not in self.model_fields_set and not (self.tool_calls or self.prefix):
+        if "content" not in self.model_fields_set and not (
+            self.tool_calls or self.prefix or self.reasoning_content
+        ):
             raise ValueError("has no content")
         if (self.role == "tool") != (self.tool_call_id is not None):
             raise ValueError("a tool message needs a tool_call_id, and no other message takes one")

@@ -69,6 +69,8 @@ def _result(row, question, fate, confidence):
     message = {"role": "assistant", "content": f"{row} {MARKUP}"}
     body = {
         "id": "c",
+        "model": "m",
+        "system_fingerprint": "fp",
         "choices": [{"index": 0, "message": message, "finish_reason": "length" if fate == 1 else "stop"}],
         "usage": {"prompt_tokens": 5, "completion_tokens": 2},
         "evidence": {"answer": {"quote": passage, "page": None, "confidence": confidence, "column": "text"}},

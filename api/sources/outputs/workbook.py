@@ -51,8 +51,15 @@ def workbook_writer(file: IO[bytes], layout: Layout) -> Iterator[Callable[[Row],
                     )
             results.add(cells)
 
+        def write_or_name_the_disk(row: Row) -> None:
+            try:
+                write(row)
+            except OSError as error:  # the output's own disk is not to blame
+                message = f"a workbook's rows wait in {folder}: {error.strerror}. Set TMPDIR to another disk"
+                raise OSError(error.errno, message) from None
+
         try:
-            yield write
+            yield write_or_name_the_disk
             results.end_sheet()
             long_cells.end_sheet()
             book.close()

@@ -10,7 +10,8 @@ import pytest
 from haloq.api import HaloqError
 from haloq.worker.cli.output import whole_file
 from support.models import tiny_model
-from support.service import HALOQ, chat_lines, read_jsonl, wait_until, write_jsonl
+from support.page import answered_table
+from support.service import HALOQ, chat_lines, read_jsonl, store_of, wait_until, write_jsonl
 
 
 def test_no_answer_mixes_a_model_with_the_one_that_overwrites_it(haloq, redis_server, client, tmp_path):
@@ -49,6 +50,15 @@ def test_a_standard_output_that_fails_is_reported(haloq, redis_server, redirecti
     shell = ["sh", "-c", f'"$@" {redirection}', "sh", *HALOQ]
     message = haloq("status", "--redis", redis_server.url, program=shell, status=2).stderr
     assert "standard output" in message and "Traceback" not in message and "Exception" not in message
+
+
+def test_a_full_folder_for_temporary_files_is_not_taken_for_the_output_s(
+    haloq, redis_server, client, tmp_path
+):
+    batch_id, shell = answered_table(store_of(client), 200), ["sh", "-c", 'ulimit -f 4; "$@"', "sh", *HALOQ]
+    arguments = ["results", batch_id, "--output", tmp_path / "out.xlsx", "--redis", redis_server.url]
+    message = haloq(*arguments, program=shell, status=2).stderr
+    assert "Set TMPDIR" in message and "Traceback" not in message and not (tmp_path / "out.xlsx").exists()
 
 
 def test_two_writers_of_one_output_do_not_mix(tmp_path):

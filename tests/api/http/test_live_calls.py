@@ -95,9 +95,9 @@ def answer(worker, request, text):
 
 
 def test_a_call_that_no_worker_can_take_gets_503(api, worker):
-    for record in (replace(RECORD, state="paused"), replace(RECORD, state="loading", problem="no memory")):
-        worker.renew([], record)
-        with pytest.raises(openai.InternalServerError, match=record.problem or "paused") as raised:
+    for changes in ({"state": "paused"}, {"state": "loading", "problem": "no GPU"}, {"note": "no memory"}):
+        worker.renew([], replace(RECORD, **changes))
+        with pytest.raises(openai.InternalServerError, match=[*changes.values()][-1]) as raised:
             api.chat.completions.create(**ASKED)
         assert raised.value.status_code == 503
     worker.sign_off()

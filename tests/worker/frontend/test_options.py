@@ -104,6 +104,7 @@ def said(**message):
     ("theirs", "ours"),
     [
         (said(content=None, refusal="No."), said(content="No.")),
+        (said(content=None, reasoning="Cut off"), said(content=[], reasoning_content="Cut off")),
         (said(content=[{"type": "refusal", "refusal": "No."}]), said(content="No.")),
         (said(content="a", reasoning="b", parsed={}, refusal=None), said(content="a", reasoning_content="b")),
         ({"chat_template_kwargs": {"enable_thinking": False}}, {"thinking": {"type": "disabled"}}),
