@@ -110,6 +110,25 @@ def test_a_submitted_table_reuses_its_sample_and_comes_back_with_its_columns(
     ]
 
 
+def test_submit_asks_only_the_question_that_changed(haloq, model, redis_server, client):
+    (table := haloq.folder / "tickets.csv").write_text("id,text\n1,late\n2,a,b\n3,fine\n")
+    haloq.worker(redis_server.url, model)
+
+    def submit(second, *options):
+        prompts = ["--prompt", "Why {text}?", "--prompt", second, "--max-tokens", 2]
+        done = haloq("submit", table, *prompts, "--redis", redis_server.url, *options)
+        client.wait(batch_id := done.stdout.strip(), 120)
+        reused = re.search(r"(\d+) answers are reused", done.stderr)
+        return int(reused[1]) if reused else 0, [each.body for each in client.results(batch_id)]
+
+    _, first = submit("Who {text}?")
+    table.write_text("id,text\n0,new\n1,late\n2,a,b\n3,fine\n")
+    reused, second = submit("When {text}?")
+    assert (reused, second[2], second[6]) == (2, first[0], first[4])
+    assert second[3]["id"] != first[1]["id"] and all(second[:2])
+    assert submit("When {text}?")[0] == submit("How {text}?", "--fresh")[0] == 0
+
+
 def test_a_long_document_survives_a_killed_worker_and_no_finished_part_runs_again(
     haloq, model, redis_server, client
 ):

@@ -37,13 +37,14 @@ def submit(
     key: Annotated[str | None, typer.Option(help="Make at most one batch for this name.")] = None,
     keep: Keep = "30d",
     label: Annotated[str | None, typer.Option(help="What `status` calls the batch.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Reuse no answer of an earlier batch.")] = False,
     as_csv: AsCsv = False,
 ) -> None:
     """Queue a batch and print its id. If interrupted, run it again: it resumes."""
     from haloq.api.sources.feeding import Window
     from haloq.api.sources.submission import create_batch, feed_batch
-    from haloq.api.store.samples import Sample
     from haloq.worker.cli.output import STANDARD_OUTPUT, check_output, outlive_terminal
+    from haloq.worker.cli.reuse import Reuse
     from haloq.worker.cli.watching import Watcher
 
     if output:
@@ -65,20 +66,16 @@ def submit(
         label=label,
         source_name=source.name,
     )
-    sample = Sample(batches, source.name)
-    sample.load()
-    if source.limit:
-        sample.save(batch.id, requests)
+    reuse = Reuse(batches, batch, source, requests, fresh)
     spool = _spool(batches, batch.id, writes_them=bool(output)) if wait else None
     with Watcher(batches, batch.id, feeds_it=True, spool=spool) as watcher:
         take_results = spool.take if spool else None
         window = Window(watcher.pause, note=watcher.note, take_results=take_results) if wait else None
-        feed = partial(feed_batch, batches, batch.id, requests, window, sample.answer)
+        feed = partial(feed_batch, batches, batch.id, reuse.requests, window, reuse.answer)
         if wait:
             _announce(batch.id) if output != STANDARD_OUTPUT else say(batch.id)
         feed()
-        if sample.reused:
-            say(f"{sample.reused:,} answers are reused from the --limit sample")
+        reuse.report()
         batch = watcher.until_finished(if_unsealed=feed) if wait else watcher.look()
     if output and spool:
         spool.relieve()
