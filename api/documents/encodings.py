@@ -3,17 +3,17 @@
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import IO
 
 from haloq.api.wire.errors import HaloqError
 
-_SAMPLE_BYTES = 2**20
+SAMPLE_BYTES = 16 * 2**20
 # Normalising a run of accents takes the square of its length, so a text is cut, at a word's end if it can be.
 _STRETCH = re.compile(r".{1,512}[^\x00-\x7f]{0,256}", re.DOTALL)
 _IN_USE = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *("cp1252", "mac_roman", "cp850", "cp1250", "iso8859_2", "cp1251", "koi8_r", "cp866", "cp1253", "cp1254"),
     *("cp1255", "cp1256", "cp1257", "cp874", "cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
+    *("iso8859_15", "iso2022_jp_2"),
 )
 
 
@@ -36,21 +36,15 @@ def check_encoding(name: str) -> None:
         ) from None
 
 
-def find_encoding(file: IO[bytes], legacy: str | None = None) -> Encoding:
+def find_encoding(data: bytes, legacy: str | None = None) -> Encoding:
     """`legacy` is taken for text that is not Unicode."""
     import chardet
 
-    file.seek(0)
-    sample = file.read(_SAMPLE_BYTES)
-    if sample.isascii():  # which tells nothing
-        sample = next(
-            (block for block in iter(lambda: file.read(_SAMPLE_BYTES), b"") if not block.isascii()), sample
-        )
-    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, compat_names=False, include_encodings=_IN_USE)
-    name = found["encoding"] or "utf-8"
-    if name.startswith(("utf", "ascii")):
+    found = chardet.detect(data, max_bytes=SAMPLE_BYTES, compat_names=False, include_encodings=_IN_USE)
+    name = found["encoding"] or "ascii"
+    if name.startswith("utf"):
         return Encoding(name, guessed=name.endswith(("-le", "-be")))  # those without a byte-order mark
-    return Encoding(legacy or name, guessed=not legacy)
+    return Encoding(legacy or name.replace("ascii", "utf-8"), guessed=not legacy and name != "ascii")
 
 
 def composed(text: str) -> str:

@@ -9,14 +9,17 @@ from dataclasses import dataclass, replace
 from email.headerregistry import HeaderRegistry, UnstructuredHeader
 from email.message import MIMEPart
 
+from chardet.registry import lookup_encoding
+
 from haloq.api.documents.content import Label, Note, Piece, Place, Reading, worded
-from haloq.api.documents.notation import PICTURES
-from haloq.api.documents.text import read_text
+from haloq.api.documents.encodings import find_encoding
+from haloq.api.documents.notation import PICTURES, spell
 from haloq.api.documents.web.page import read_html
 
 HEADERS = ("From", "To", "Cc", "Bcc", "Date", "Subject")
 _SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
 _SEALED = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime")
+_MEANT = {"ascii": None, "utf-8": None, "iso8859-1": "cp1252", "shift_jis_2004": "cp932"}
 # Shown as they are written: the parser of addresses drops what it does not understand.
 _headers = HeaderRegistry()
 for _name in HEADERS:
@@ -90,14 +93,18 @@ def _shown(alternatives: list[MIMEPart]) -> list[MIMEPart]:
 
 
 def _text(part: MIMEPart, reading: Reading) -> Iterator[Piece]:
-    is_html, data = part.get_content_subtype() == "html", _bytes(part)
-    charset = part.get_content_charset("")
-    try:
-        # Mail programs that write these names mean Windows's code page.
-        text = data.decode("cp1252" if charset == "iso-8859-1" else charset)
-    except (LookupError, ValueError):
-        return read_text(data, is_html, reading.encoding)
-    return read_html(text) if is_html else iter([text])
+    data = _bytes(part)
+    encoding = find_encoding(data, _code_page(part) or reading.encoding)
+    if encoding.guessed:
+        yield Note(encoding.note)
+    text = data.decode(encoding.name, "replace")
+    yield from read_html(text) if part.get_content_subtype() == "html" else spell(text)
+
+
+def _code_page(part: MIMEPart) -> str | None:
+    """The one that the part names, as mail programs mean it."""
+    name = lookup_encoding(part.get_content_charset(""))
+    return _MEANT.get(name, name) if name else None
 
 
 def _attached(part: MIMEPart, name: str, reading: Reading) -> Iterator[Piece]:
@@ -107,8 +114,7 @@ def _attached(part: MIMEPart, name: str, reading: Reading) -> Iterator[Piece]:
         ):
             yield from reading.inner(message.as_bytes(policy=email.policy.compat32), "mail.eml")  # type: ignore[union-attr]
     else:
-        legacy = part.get_content_charset() if part.get_content_charset() != "us-ascii" else None
-        yield from replace(reading, encoding=legacy or reading.encoding).inner(_bytes(part), name)
+        yield from replace(reading, encoding=_code_page(part) or reading.encoding).inner(_bytes(part), name)
 
 
 def _bytes(part: MIMEPart) -> bytes:

@@ -43,10 +43,8 @@ class _Storage:
 
     def text(self, tag: int) -> str:
         wide, narrow = (self.stream(f"__substg1.0_{tag:04X}{kind}") for kind in ("001F", "001E"))
-        if narrow:
-            return narrow.decode(
-                find_encoding(io.BytesIO(narrow.rstrip(b"\0")), self.code_page).name, "replace"
-            ).rstrip("\0")
+        if narrow := narrow.rstrip(b"\0"):
+            return narrow.decode(find_encoding(narrow, self.code_page).name, "replace")
         return wide.decode("utf-16-le", "replace").rstrip("\0")
 
     @cached_property

@@ -14,8 +14,8 @@ _CONTROLS = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 
 
 def read_text(data: bytes, is_html: bool, legacy: str | None) -> Iterator[Piece]:
-    data = data if b"\0" in (unpadded := data.rstrip(b"\0")) else unpadded
-    encoding = find_encoding(io.BytesIO(data), legacy)
+    data = data if b"\0" in (unpadded := data.rstrip(b"\0")) else unpadded  # old programs fill the last block
+    encoding = find_encoding(data, legacy)
     head = data[:4096].decode(encoding.name, "replace").rstrip("\0")
     if len(_CONTROLS.findall(head)) > len(head) // 100 + 1:
         raise unsupported("not a kind of file that haloq reads: it is no text, document, mail or image")

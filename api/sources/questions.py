@@ -1,6 +1,5 @@
 """What is asked about each file or row, and the request that asks it."""
 
-import io
 import json
 import re
 import tomllib
@@ -150,10 +149,10 @@ def _load(path: Path) -> Any:
             raise HaloqError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB")
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES)
-        text = tidy(data.decode(find_encoding(io.BytesIO(data)).name))
+        text = tidy(data.decode(find_encoding(data).name))
     except OSError as error:
         raise HaloqError(f"cannot read {path}: {error.strerror}") from None
-    except (RequestError, UnicodeError):
+    except UnicodeError:
         raise HaloqError(f"{path} is not text: save it as UTF-8") from None
     if path.suffix.lower() == ".jsonl":
         lines = enumerate(without_slack(text).split("\n"), start=1)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 from haloq.api.documents.content import Piece, Reading, encrypted
+from haloq.api.documents.encodings import find_encoding
 from haloq.api.documents.office.package import Package, attribute
 from haloq.api.documents.web.page import read_html
 
@@ -27,7 +28,6 @@ def read_epub(data: bytes, reading: Reading) -> Iterator[Piece]:
     sheets = {name: book.read(name).decode(errors="replace") for name in book.names if name.endswith(".css")}
     for name in chapters:
         markup = book.read(name)
-        # The format allows these two encodings.
-        text = markup.decode("utf-16" if markup[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = markup.decode(find_encoding(markup).name)
         linked = (css for sheet, css in sheets.items() if posixpath.basename(sheet) in text[:4096])
         yield from read_html(text, "\n".join(linked))

@@ -8,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 
 from haloq.api.documents.content import MAX_TEXT_CHARACTERS
-from haloq.api.documents.encodings import find_encoding
+from haloq.api.documents.encodings import SAMPLE_BYTES, find_encoding
 from haloq.api.sources.lines import FENCE, MARK_ERRORS, UNDECODABLE, bounded_lines
 from haloq.api.sources.tables.header import SAMPLE_ROWS, find_header, named
 from haloq.api.sources.tables.records import Record, tidy_cells
-from haloq.api.wire.errors import HaloqError, RequestError
+from haloq.api.wire.errors import HaloqError
 from haloq.api.wire.source import UnreadableSourceError
 
 _DELIMITERS = ",;\t|"
@@ -34,11 +34,9 @@ class DelimitedFile:
     def _find_encoding(self, legacy: str | None) -> str:
         try:
             with self._path.open("rb") as file:
-                encoding = find_encoding(file, legacy)
+                encoding = find_encoding(file.read(SAMPLE_BYTES), legacy)
         except OSError as error:
             raise UnreadableSourceError(self._path, error) from None
-        except RequestError as error:
-            raise HaloqError(f"cannot read {self._path} as a table: {error}") from None
         if encoding.guessed:
             _log.warning("%s is %s", self._path, encoding.note)
         return encoding.name
@@ -104,7 +102,8 @@ class DelimitedFile:
     def _record(self, number: int, row: list[str], note: str | None = None) -> Iterator[Record]:
         if any(UNDECODABLE in cell for cell in row):
             cells = tidy_cells(cell.replace(UNDECODABLE, "\ufffd") for cell in row)
-            yield Record(number, cells, len(row), f"the row is not valid {self._encoding}: save it as UTF-8")
+            problem = f"the row is not valid {self._encoding}: save it as UTF-8, or give --encoding"
+            yield Record(number, cells, len(row), problem)
         elif (cells := tidy_cells(row)) and not (len(row) == 1 and FENCE.fullmatch(row[0])):
             yield Record(number, cells, len(row), note=note)
 

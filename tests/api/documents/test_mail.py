@@ -66,6 +66,22 @@ def test_a_mail_that_is_cut_short_and_a_picture_in_the_body_are_noted(reader):
     assert (found.parts, found.notes) == ([HEADERS + "Logo"], ["pictures are left out"])
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding", "label"),
+    [
+        ("“Five” cost 5 €", "cp1252", "iso-8859-1"),
+        ("Schöne Grüße", "utf-8", "iso-8859-1"),
+        ("Schöne Grüße aus München", "cp1252", "unknown-8bit"),
+        ("①請求書", "cp932", "shift_jis"),
+        ("請求書", "iso2022_jp", "iso-2022-jp"),
+        ("청구서", "cp949", "ks_c_5601-1987"),
+    ],
+)
+def test_a_body_is_read_in_the_encoding_that_its_label_means(reader, text, encoding, label):
+    mail = f"Content-Type: text/plain; charset={label}\n\n{text}".encode(encoding)
+    assert reader.read(mail, "a.eml").text == text
+
+
 def test_addresses_that_break_the_rules_are_shown_as_written(reader):
     mail = "From: Berg, Ida <ida@>; (Büro\nTo: [all]\n\nGrüße"
     assert reader.read(mail.encode(), "a.eml").text == mail

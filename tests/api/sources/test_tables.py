@@ -125,7 +125,7 @@ def test_two_stray_quotes_that_make_one_cell_are_noted(tmp_path):
 
 def test_a_row_that_is_too_long_or_badly_encoded_fails_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "MAX_TEXT_CHARACTERS", 50)
-    monkeypatch.setattr("haloq.api.documents.encodings._SAMPLE_BYTES", 64)  # the damage lies past it
+    monkeypatch.setattr(delimited, "SAMPLE_BYTES", 64)  # the damage lies past it
     table = f"\ufeffid,text\n1,a\n2,{'b' * 99}\n3,?\n4,d\n".encode("utf-16-le").replace(b"?\0", b"\0\xdc")
     first, long, damaged, last = asked(tmp_path, table, "{text}")
     assert (first, last) == ("a", "d") and "over 50 characters" in long and "not valid utf-16" in damaged
