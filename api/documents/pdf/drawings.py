@@ -3,8 +3,8 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice, pairwise
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import pypdfium2
 from pypdfium2 import raw
@@ -15,7 +15,18 @@ _MOST_OBJECTS = 50_000
 _MOST_POINTS = 400  # of a path that may be a table's grid
 _THIN = 1.6
 _LEAST_BOX, _MOST_BOX = 5, 22
+_MOST_COVERS = 2_000
+_LIKE_SHADES = 12
+WHITE = 255
 _CELL = 8  # points in a cell of the indexes
+
+
+class _Cover(NamedTuple):
+    """A filled rectangle."""
+
+    box: Box
+    order: int  # of drawing
+    shade: int
 
 
 class Drawings:
@@ -27,9 +38,18 @@ class Drawings:
         self._walls: dict[int, list[Box]] = defaultdict(list)  # vertical ones, by place
         self._squares: list[Box] = []
         self._marks: list[Box] = []
+        self._covers: dict[int, list[_Cover]] = defaultdict(list)  # by height
+        self._cover_count = 0
+        self._text_order: dict[int, int] = {}  # by address
         turn = pypdfium2.PdfMatrix().rotate(90 * quarters)
         objects = _objects(page.raw, raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject, turn)
-        for item, kind, matrix in islice(objects, _MOST_OBJECTS):
+        drawn = 0
+        for item, kind, matrix in objects:
+            if kind == raw.FPDF_PAGEOBJ_TEXT:
+                self._text_order[ctypes.addressof(item.contents)] = len(self._text_order)
+                continue
+            if (drawn := drawn + 1) > _MOST_OBJECTS:
+                break
             self.is_blank = False
             if kind == raw.FPDF_PAGEOBJ_IMAGE:
                 self.picture_area += abs(matrix.a * matrix.d - matrix.b * matrix.c)
@@ -44,9 +64,21 @@ class Drawings:
         return [rule for cell in cells for rule in self._rules.get(cell, ()) if bottom < rule.bottom < top]
 
     def has_wall(self, left: float, right: float, y: float) -> bool:
+        if not self._walls:
+            return False
         cells = range(int(left // _CELL), int(right // _CELL) + 1)[:8]
         walls = (wall for cell in cells for wall in self._walls.get(cell, ()))
         return any(left <= wall.left <= right and wall.bottom < y < wall.top for wall in walls)
+
+    def may_conceal(self, box: Box, owner: int, shade: int) -> bool:
+        """Whether text has the colour of the paper or of a rectangle, or a rectangle is drawn over it."""
+        if WHITE - shade < _LIKE_SHADES:
+            return True
+        for cover in self._covers.get(int((box.bottom + box.top) // (2 * _CELL)), ()):
+            is_over = cover.order > self._text_order.get(owner, cover.order)
+            if (is_over or abs(cover.shade - shade) < _LIKE_SHADES) and cover.box.holds_middle_of(box):
+                return True
+        return False
 
     def check_boxes(self) -> list[tuple[Box, bool]]:
         """As a form has them once it is printed. Without a tick among them, squares may be anything."""
@@ -76,6 +108,14 @@ class Drawings:
             elif stroke.value:
                 for edge in edges:
                     self._add_edge(edge)
+            if fill.value and min(box.width, box.height) >= _LEAST_BOX and len(points) <= 6:
+                self._add_cover(_Cover(box, len(self._text_order), shade_of(path)))
+
+    def _add_cover(self, cover: _Cover) -> None:
+        self._cover_count += 1
+        cells = range(int(cover.box.bottom // _CELL), int(cover.box.top // _CELL) + 1)[:200]
+        for cell in cells if self._cover_count <= _MOST_COVERS else ():
+            self._covers[cell].append(cover)
 
     def _add_edge(self, edge: Box) -> None:
         if edge.width > edge.height:
@@ -83,6 +123,14 @@ class Drawings:
             self.add_rule(Box(edge.left, middle, edge.right, middle))
         else:
             self._walls[int(edge.left // _CELL)].append(edge)
+
+
+def shade_of(item: Any) -> int:
+    """How light an object's fill is on white paper, from 0 to `WHITE`."""
+    red, green, blue, opacity = parts = [ctypes.c_uint() for _ in range(4)]
+    if not raw.FPDFPageObj_GetFillColor(item, *parts):
+        return 0
+    return WHITE - (WHITE - (red.value + green.value + blue.value) // 3) * opacity.value // 255
 
 
 def _lies_in(mark: Box, box: Box) -> bool:
@@ -97,7 +145,9 @@ def _objects(
     for index in range(count(holder)):
         item = get(holder, index)
         kind = raw.FPDFPageObj_GetType(item)
-        if kind != raw.FPDF_PAGEOBJ_TEXT and raw.FPDFPageObj_GetMatrix(item, own):
+        if kind == raw.FPDF_PAGEOBJ_TEXT:
+            yield item, kind, outer
+        elif raw.FPDFPageObj_GetMatrix(item, own):
             matrix = pypdfium2.PdfMatrix.from_raw(own).multiply(outer)
             if kind == raw.FPDF_PAGEOBJ_FORM:
                 yield from _objects(item, raw.FPDFFormObj_CountObjects, raw.FPDFFormObj_GetObject, matrix)

@@ -23,6 +23,7 @@ from haloq.api.documents.content import (
 )
 from haloq.api.documents.notation import HIDDEN_TEXT, PICTURES, UNKNOWN, spell, tick
 from haloq.api.documents.pdf.annotations import read_annotations, xfa_values
+from haloq.api.documents.pdf.concealment import concealed
 from haloq.api.documents.pdf.drawings import Drawings
 from haloq.api.documents.pdf.geometry import Box
 from haloq.api.documents.pdf.glyphs import Glyph, Glyphs, read_glyphs
@@ -66,18 +67,20 @@ def _read_page(page: pypdfium2.PdfPage, number: int, wanted: PdfPages) -> Iterat
     drawings = Drawings(page, glyphs.quarters)
     paper = Box(*page.get_bbox()).turned(glyphs.quarters)
     pictured = drawings.picture_area / (paper.width * paper.height)
-    # Over a picture, invisible text is what OCR has made of it.
-    seen = [
-        glyph
-        for glyph in glyphs.upright
-        if paper.holds_middle_of(glyph.box) and (pictured > _LEAST_SCAN or not glyph.pen.invisible)
-    ]
+    on_paper = [glyph for glyph in glyphs.upright if paper.holds_middle_of(glyph.box)]
+    unseen = concealed(page, on_paper, drawings, glyphs.quarters)
+    # With a picture, invisible text is what OCR has made of it.
+    invisible = [glyph for glyph in on_paper if glyph.pen.invisible]
+    is_ocr = pictured > _LEAST_SCAN and 2 * _length([*invisible, *unseen]) > _length(on_paper)
+    hidden = {id(glyph) for glyph in [*unseen, *(invisible if pictured <= _LEAST_SCAN else ())] if not is_ocr}
+    seen = [glyph for glyph in on_paper if id(glyph) not in hidden]
     if len(seen) < len(glyphs.upright):
         yield HIDDEN_TEXT
+    elif invisible and not is_ocr:
+        yield Note("invisible text is read too, since it may be the OCR text of a picture")
     marked_text, left_out = _text(page, glyphs, seen, drawings)
     *unknown, text = spell(marked_text)
     assert isinstance(text, str)
-    is_ocr = 2 * sum(glyph.pen.invisible for glyph in seen) > len(seen)
     doubt = _doubt(text, is_ocr, pictured, drawings)
     if text.count(UNKNOWN) <= len(text) / 4:
         yield from (*unknown, text)
@@ -95,6 +98,10 @@ def _read_page(page: pypdfium2.PdfPage, number: int, wanted: PdfPages) -> Iterat
         yield Note("drawings are left out")
 
 
+def _length(glyphs: Sequence[Glyph]) -> int:
+    return sum(len(glyph.text) for glyph in glyphs)
+
+
 def _text(
     page: pypdfium2.PdfPage, glyphs: Glyphs, seen: Sequence[Glyph], drawings: Drawings
 ) -> tuple[str, list[Note]]:
@@ -107,7 +114,8 @@ def _text(
             notes.append(item)
         else:
             drawings.add_rule(item)
-    text = f"{page_text(read_phrases(seen, drawings), added)}\n\n{_in_drawn_order(glyphs.slanted)}".strip()
+    slanted = [letter for glyph in glyphs.slanted for letter in glyph.letters()]
+    text = f"{page_text(read_phrases(seen, drawings), added)}\n\n{_in_drawn_order(slanted)}".strip()
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), notes
 
 

@@ -62,12 +62,13 @@ def _ends_phrase(run: list[Glyph], glyph: Glyph, mixed: bool) -> bool:
             and is_right_to_left(glyph.text)
             and last.box.gap(glyph.box) > 2 * size
         )
-    ends_blank = glyph.text != last.text and [each.text for each in run[-3:]] in (["_"] * 3, ["."] * 3)
+    may_end = last.text in "_." and glyph.text != last.text
+    ends_blank = may_end and [each.text for each in run[-3:]] == [last.text] * 3
     return (ends_blank and glyph.spaced) or not -2 * size < glyph.box.left - last.box.right < CELL_GAP * size
 
 
 def _phrase(run: list[Glyph], drawings: Drawings, after_rule: bool) -> Phrase:
-    main = max(run, key=lambda glyph: (glyph.text.isalnum(), round(glyph.size)))
+    main = max(run, key=lambda glyph: (glyph.text.isalnum() or bool(glyph.edges), round(glyph.size)))
     lefts, bottoms, rights, tops = zip(*(glyph.box for glyph in run), strict=True)
     box = Box(min(lefts), min(bottoms), max(rights), max(tops))
     # A longer line that crosses the text belongs to the paper.
@@ -76,7 +77,10 @@ def _phrase(run: list[Glyph], drawings: Drawings, after_rule: bool) -> Phrase:
         for rule in drawings.rules_between(main.baseline + 0.15 * main.size, main.baseline + 0.5 * main.size)
         if box.left - main.size < rule.left and rule.right < box.right + main.size
     ]
-    texts = []
+    if not strokes and all(glyph.baseline == main.baseline and not glyph.pen.font for glyph in run):
+        plain = "".join([" " * glyph.spaced + glyph.text for glyph in run]).removeprefix(" ")
+        return Phrase(plain, box, main.baseline, main.size, after_rule)
+    run, texts = [letter for glyph in run for letter in glyph.letters()] if strokes else run, []
     for index, (glyph, position) in enumerate(zip(run, _positions(run), strict=True)):
         middle = (glyph.box.left + glyph.box.right) / 2
         struck = Mark.STRUCK if any(rule.left < middle < rule.right for rule in strokes) else None
@@ -112,7 +116,7 @@ def _positions(run: list[Glyph]) -> Iterator[Mark | None]:
         )
         if (
             (touches or smaller)
-            and len(stretch) <= (_LONGEST_EXPONENT if touches else 3)
+            and sum(len(glyph.text) for glyph in stretch) <= (_LONGEST_EXPONENT if touches else 3)
             and not first.pen.invisible
         ):
             position = Mark.RAISED if rise > 0.2 else Mark.LOWERED if rise < -0.08 and smaller else None

@@ -57,6 +57,27 @@ def test_a_page_keeps_the_meaning_of_its_looks(reader, content, text):
     assert reader.read(pdf_of(content)).text == text
 
 
+@pytest.mark.parametrize("shown", [0, 90])
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        (b"1 g " + typed((90, 700, "ninety")), "Days:"),
+        (b".99 1 .99 rg " + typed((90, 700, "ninety")), "Days:"),
+        (b"88 696 40 14 re f " + typed((90, 700, "ninety")), "Days:"),
+        (typed((90, 700, "ninety")) + b"1 g 88 696 40 14 re f 0 g " + typed((90, 700, "30")), "Days: 30"),
+        (b"88 696 40 14 re f 1 g " + typed((90, 700, "ninety")), "Days: ninety"),
+        (typed((90, 700, "ninety")) + b"0 0 9 9 re W n 88 696 40 14 re f", "Days: ninety"),
+    ],
+    ids=["white", "nearly white", "black on black", "whited out", "white on black", "a clipped cover"],
+)
+def test_text_that_leaves_no_trace_on_the_page_is_left_out_and_noted(reader, content, text, shown):
+    found = reader.read(pdf_of(typed((50, 700, "Days:")) + content, b"/Rotate %d" % shown))
+    assert (found.text, found.notes) == (
+        text,
+        [] if "ninety" in text else ["page 1: hidden text is left out"],
+    )
+
+
 def test_columns_of_prose_are_read_one_after_the_other(reader):
     lines = [
         (x, 700 - 12 * row, f"{name}{row} {PROSE}") for x, name in ((50, "a"), (300, "b")) for row in range(4)
