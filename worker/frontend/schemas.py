@@ -4,7 +4,9 @@ llguidance ignores keywords that it does not know, or that an old `$schema` does
 doubles, lets unlisted keys repeat and takes some formats loosely. Each is closed or refused here.
 """
 
+import difflib
 import json
+import re
 from typing import Any
 from urllib.parse import unquote
 
@@ -30,6 +32,26 @@ _VALUES = {
     *("minLength", "maxLength", "pattern", "format"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
+_UNENFORCED = {
+    *("not", "if", "then", "else", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
+    *("uniqueItems", "propertyNames", "additionalItems", "unevaluatedItems", "unevaluatedProperties"),
+    *(
+        "contentEncoding",
+        "contentMediaType",
+        "contentSchema",
+        "nullable",
+        "extends",
+        "disallow",
+        "divisibleBy",
+    ),
+}
+_RULES = _ONE_SCHEMA | _SCHEMA_LISTS | _SCHEMA_MAPS | _VALUES
+_SPELLINGS = [keyword.lower() for keyword in _RULES | _UNENFORCED]
+# Other libraries' words for rules.
+_MEANT_AS_RULE = re.compile(
+    r"\$|x-guidance|min|max|format|regex|unique|allow|multiple|(choices|options|values|length|range|[gl][et])$"
+)
+_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 
 _REMEDIES = {
     "uniqueItems": f"remove it, or give the items an enum of up to {MOST_UNIQUE_VALUES} values",
@@ -94,20 +116,35 @@ class _Reader:
     def open_tagged_unions(self) -> None:
         """llguidance takes a `oneOf` only if it sees that no options overlap. Tags that are written do it."""
         for rules in self._rules.values():
-            if rules.get("oneOf") and "anyOf" not in rules:
-                tags = [self._tags(option) for option in rules["oneOf"]]
-                for name in [name for name in tags[0] if all(name in others for others in tags)]:
-                    values = [value for each in tags for value in each[name]]
-                    if len(set(values)) == len(values):
-                        rules["anyOf"] = rules.pop("oneOf")
-                        rules["allOf"] = [*rules.get("allOf", []), {"required": [name]}]
-                        break
+            if not rules.get("oneOf") or "anyOf" in rules:
+                continue
+            options = list(map(self._followed, rules["oneOf"]))
+            types = [str(option.get("type")).replace("integer", "number") for option in options]
+            if len(set(types)) == len(types) and set(types) <= set(_TYPES):
+                rules["anyOf"] = rules.pop("oneOf")
+                continue
+            tags = [self._tags(option) for option in options]
+            for name in [name for name in tags[0] if all(name in others for others in tags)]:
+                values = [value for each in tags for value in each[name]]
+                if len(set(values)) == len(values):
+                    rules["anyOf"] = rules.pop("oneOf")
+                    rules["allOf"] = [*rules.get("allOf", []), {"required": [name]}]
+                    break
 
-    def _tags(self, option: Any) -> dict[str, list[Any]]:
-        """The properties of an object that have a few possible values, with those."""
+    def _followed(self, option: Any) -> dict[str, Any]:
         if isinstance(option, dict) and "$ref" in option:
             option = self._rules.get("#" + unquote(option["$ref"].removeprefix(self._root)))
-        if not isinstance(option, dict) or option.get("type") != "object":
+        return option if isinstance(option, dict) else {}
+
+    def _tags(self, option: dict[str, Any], may_nest: bool = True) -> dict[str, list[Any]]:
+        """The properties of an object that have a few possible values, with those."""
+        if may_nest and (inner := option.get("oneOf") or option.get("anyOf")):
+            tags = [self._tags(self._followed(each), may_nest=False) for each in inner]
+            shared = [name for name in tags[0] if all(name in others for others in tags)]
+            return {
+                name: list(dict.fromkeys(value for each in tags for value in each[name])) for name in shared
+            }
+        if option.get("type") != "object":
             return {}
         values = {
             name: [rules["const"]] if "const" in rules else rules.get("enum")
@@ -126,7 +163,7 @@ class _Reader:
         rules = {
             keyword: self._read_rule(keyword, value, place)
             for keyword, value in schema.items()
-            if not _is_note(keyword, value, place)
+            if not (_is_note(keyword, value, place) or _is_own_note(keyword, value, schema))
         }
         required = rules.get("required")
         least = rules.get("minProperties", 0)
@@ -175,6 +212,15 @@ def _is_note(keyword: str, value: Any, place: str) -> bool:
     if keyword in ("uniqueItems", "not"):
         return value is False
     return keyword in _NOTES or (keyword.startswith("x-") and keyword != "x-guidance")
+
+
+def _is_own_note(keyword: str, value: Any, schema: dict[str, Any]) -> bool:
+    """A keyword that JSON Schema lacks, such as `unit`, is a note unless it looks like a mistake."""
+    if keyword == "id" or _MEANT_AS_RULE.match(keyword.lower()) or not schema.keys() & _RULES:
+        return False
+    if value in _TYPES or (isinstance(value, dict) and value.keys() & _RULES):  # a property out of its place
+        return False
+    return not difflib.get_close_matches(keyword.lower()[:80], _SPELLINGS, 1, 0.78)
 
 
 def _holds_huge_integer(value: Any) -> bool:

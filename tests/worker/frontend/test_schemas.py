@@ -3,7 +3,7 @@
 import datetime
 import itertools
 import json
-from typing import Literal
+from typing import Annotated, Literal
 
 import jsonschema
 import pytest
@@ -98,6 +98,11 @@ def test_random_answers_meet_the_schema(schema):
         ({"properties": {"a": {"not": {"const": 1}}}}, r"not \(at #/properties/a\)"),
         ({"if": {"type": "string"}, "then": {"minLength": 1}}, "if"),
         ({"type": "string", "minlength": 3}, "minlength"),
+        ({"type": "object", "requried": ["a"]}, "requried"),
+        ({"type": "string", "choices": ["a"]}, "choices"),
+        ({"type": "object", "total": {"type": "number"}}, "total"),
+        ({"total": "the sum"}, "total"),
+        ({"type": "string", "pattern": r"\ba*-"}, "word boundaries"),
         ({"type": "string", "contentEncoding": "base32"}, "contentEncoding"),
         ({"type": "string", "format": "regex"}, "format regex"),
         ({"type": "string", "format": "unknown"}, "format unknown"),
@@ -238,6 +243,23 @@ def test_a_stop_string_inside_the_json_fails_the_request():
             ['"9f1c2a3b-0000-4000-8000-000000000000"'],
             ['"9f1c2a3b-0000-1000-8000-000000000000"'],
         ),
+        ({"items": {"type": "integer", "gt": 1, "le": 3, "unit": "kg"}}, ["[2, 3]"], ["[1]", "[4]"]),
+        ({"format": "zoneinfo"}, ['"Europe/Oslo"'], ['"Europe/Bergen"']),
+        ({"format": "fraction"}, ['"-1/4"'], ['"1/0"']),
+        ({"format": "base64url"}, ['"-_8="'], ['"+/8="']),
+        ({"pattern": r"\bNo-\d+\b"}, ['"No-7"', '"see No-71."'], ['"aNo-7"', '"No-7a"']),
+        ({"pattern": r"^(?!\s*$).+"}, ['" a"'], ['"  "']),
+        (
+            {"pattern": r"^[A-Z]{2}(?!00|01|9)\d{2}$"},
+            ['"NO02"', '"NO10"'],
+            ['"NO00"', '"NO01"', '"NO93"', '"NO1"'],
+        ),
+        ({"propertyNames": {"format": "date"}}, ['{"2024-02-29": 1}'], ['{"2023-02-29": 1}', '{"a": 1}']),
+        (
+            {"oneOf": [{"$ref": "#/$defs/a"}, {"type": "null"}], "$defs": {"a": WORD}},
+            ["null", '"a"'],
+            ["true"],
+        ),
         ({"contentEncoding": "base64"}, ['"YQ=="'], ['"YQ="']),
         ({"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ['"-1.50"', '".5"'], ['""', '"-."', '"1a"']),
     ],
@@ -258,6 +280,25 @@ def test_a_tag_with_a_default_must_be_written():
 
     assert allows(Payment.model_json_schema(), '{"by": {"kind": "coins"}}')
     assert not allows(Payment.model_json_schema(), '{"by": {}}')
+
+
+def test_tagged_unions_may_nest():
+    class Card(BaseModel):
+        kind: Literal["bank"]
+        way: Literal["card"]
+
+    class Wire(BaseModel):
+        kind: Literal["bank"]
+        way: Literal["wire"]
+
+    class Cash(BaseModel):
+        kind: Literal["cash"]
+
+    class Payment(BaseModel):
+        by: Annotated[Card | Wire, Field(discriminator="way")] | Cash = Field(discriminator="kind")
+
+    assert allows(Payment.model_json_schema(), '{"by": {"kind": "bank", "way": "wire"}}')
+    assert not allows(Payment.model_json_schema(), '{"by": {"kind": "bank"}}')
 
 
 def test_the_schemas_of_real_clients_run():
