@@ -47,10 +47,14 @@ def read_attachments(attachments: Iterable[Attachment]) -> Iterator[Piece]:
         name = " ".join(attachment.name.split())[:200]
         yield from (Place(attachment=name), Label(f"Attachment: {name}"))
         try:
+            is_empty = True
             for piece in attachment.pieces:
+                is_empty = False
                 if isinstance(piece, Place):
                     piece = replace(piece, attachment=" > ".join(filter(None, [name, piece.attachment])))
                 yield piece
+            if is_empty:
+                yield Note("the file is empty")
         except Exception as error:
             yield Note(f"left out: {worded(error).message}")
 
@@ -89,7 +93,11 @@ def _shown(alternatives: list[MIMEPart]) -> list[MIMEPart]:
         for part in alternatives
         if part.is_multipart() or part.get_content_subtype() in ("plain", "html")
     ]
-    return bodies[-1:] + [part for part in alternatives if part not in bodies]
+    # Some mailers send a page with no text beside the plain one.
+    filled = [
+        part for part in bodies if part.is_multipart() or re.sub(rb"<[^<>]*>", b"", _bytes(part)).strip()
+    ]
+    return (filled or bodies)[-1:] + [part for part in alternatives if part not in bodies]
 
 
 def _text(part: MIMEPart, reading: Reading) -> Iterator[Piece]:

@@ -4,19 +4,23 @@ A reader wraps such text in a `Mark`, which passes through a library as text, an
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from string import ascii_lowercase, ascii_uppercase
+from typing import TypeVar
 
 from haloq.api.documents.content import Note, Piece
 
 PICTURES = Note("pictures are left out")
 COMMENTS = Note("comments are left out")
 HIDDEN_TEXT = Note("hidden text is left out")
+WHITE_TEXT = Note("white text is read, though it may not show")
 CHANGES = Note("tracked changes are read as accepted")
 OBJECTS = Note("embedded objects are left out")
 UNKNOWN = "\ufffd"
 TICKED, UNTICKED = "[x]", "[ ]"
+
+_Key = TypeVar("_Key")
 
 
 class Mark(Enum):
@@ -53,6 +57,9 @@ _FONTS = {
 _FONT_NAMES = {"symbol": Mark.SYMBOL, "wingdings": Mark.WINGDINGS, "wingdings2": Mark.WINGDINGS_2}
 # Word's bullets and boxes keep these codes when their font is lost.
 _USUAL_PRIVATE = _symbols("\uf0fd\uf0fe", "\uf0a8", {"\uf0b7": "•", "\uf0a7": "•", "\uf0fc": "✓"})
+_BOXES = dict.fromkeys([TICKED, *"☑☒✅\uf0fd\uf0fe"], TICKED) | dict.fromkeys(
+    [UNTICKED, *"☐□❑\uf0a8"], UNTICKED
+)
 _MARKS = re.compile("[\ufdd0-\ufddd]")
 _PRIVATE = re.compile("[\ue000-\uf8ff]")
 _NEEDS_NO_MARK = re.compile(r"st|nd|rd|th|[^\w+\-\u2212]*")
@@ -65,12 +72,38 @@ def marked(text: str, *marks: Mark | None) -> str:
     return text
 
 
+def has_marks(text: str) -> bool:
+    return not text.isascii() and _MARKS.search(text) is not None
+
+
 def font_mark(font: str) -> Mark | None:
     return _FONT_NAMES.get(re.sub(r"""^\w{6}\+|[ '"]|-Regular|MT$|,.*""", "", font).lower())
 
 
 def tick(ticked: bool) -> str:
     return TICKED if ticked else UNTICKED
+
+
+def cell_marks(font: str, position: str, is_struck: bool) -> list[Mark | None]:
+    """Of a font in a workbook."""
+    raised = {"superscript": Mark.RAISED, "subscript": Mark.LOWERED}.get(position)
+    return [font_mark(font), raised, Mark.STRUCK if is_struck else None]
+
+
+def shifted(half_points: float, text: str) -> Mark | None:
+    """Whole lines are often nudged a little, so a small shift counts only for a few characters."""
+    if half_points >= 5 or (abs(half_points) >= 2 and len(text.strip()) <= 3):
+        return Mark.RAISED if half_points > 0 else Mark.LOWERED
+    return None
+
+
+def bullet_ticks(bullets: Mapping[_Key, tuple[str, Mark | None]]) -> dict[_Key, str]:
+    """Those that are boxes, by their character and font. Unless one is ticked, they are only ornaments."""
+    shown = {
+        key: _symbol(char, _FONTS[font]) if font and char else char for key, (char, font) in bullets.items()
+    }
+    ticks = {key: _BOXES[text] for key, text in shown.items() if text in _BOXES}
+    return ticks if TICKED in ticks.values() else {}
 
 
 def spell(text: str) -> Iterator[Piece]:

@@ -20,7 +20,6 @@ from haloq.api.sources.tables.table_file import TableOptions
 from haloq.api.wire.errors import HaloqError
 from haloq.api.wire.source import BadLine, Request, Source, SourceSize
 
-_OLD_WORKBOOKS = (".xls", ".ods")  # which are read as documents
 _DOCUMENT_SUFFIXES = (
     *(
         ".md",
@@ -31,6 +30,7 @@ _DOCUMENT_SUFFIXES = (
         ".doc",
         ".rtf",
         ".odt",
+        ".ods",
         ".pptx",
         ".odp",
         ".epub",
@@ -64,7 +64,7 @@ class Recipe:
         is_one_file = len(self.places) == 1 and not is_pattern(str(first)) and not first.is_dir()
         suffix = first.suffix.lower()
         if not self.questions:
-            if not is_one_file or suffix in TABLE_SUFFIXES + _OLD_WORKBOOKS + _DOCUMENT_SUFFIXES:
+            if not is_one_file or suffix in TABLE_SUFFIXES + _DOCUMENT_SUFFIXES:
                 raise HaloqError(f"what should be asked about {first}? Give --prompt or --questions")
             if self != Recipe(self.places, self.questions, limit=self.limit):
                 raise HaloqError(
@@ -82,7 +82,7 @@ class Recipe:
             options = TableOptions(self.encoding, self.sheet, self.header_row)
             return TableSource(first, self.questions, self.asking, self.limit, options)
         columns = dict.fromkeys(name for each in self.questions for name in placeholders(each.prompt))
-        if is_one_file and suffix in _OLD_WORKBOOKS and columns:
+        if is_one_file and suffix == ".ods" and columns:
             raise HaloqError(f"to ask about the rows of {first}, save it as XLSX or CSV")
         if self.sheet is not None or self.header_row is not None:
             raise HaloqError(

@@ -21,8 +21,10 @@ from haloq.api.documents.notation import (
     Mark,
     font_mark,
     spell,
+    tick,
 )
 from haloq.api.documents.office.blocks import Writer, parse, struck
+from haloq.api.documents.office.doc_boxes import is_ticked
 
 _WORD_97 = 0xC1
 _FAST_SAVED, _ENCRYPTED, _SECOND_TABLE = 0x4, 0x100, 0x200
@@ -31,6 +33,7 @@ _STORIES, _STYLES, _RUN_PAGES, _FONTS, _PIECES = 0x4C, 0xA2, 0xFA, 0x112, 0x1A2
 _PAGE_BYTES = 512
 _BOLD, _ITALIC, _STRUCK, _OUTLINE, _TWICE_STRUCK = 0x0835, 0x0836, 0x0837, 0x0838, 0x2A53
 _HIDDEN, _DELETED, _POSITION, _SYMBOL, _FONT = 0x083C, 0x0800, 0x2A48, 0x6A09, 0x4A4F
+_SHIFT, _DATA_LOCATION = 0x4845, 0x6A03
 _BORROWED = {
     _BOLD: _OUTLINE,
     _ITALIC: _OUTLINE,
@@ -58,11 +61,13 @@ def read_doc(data: bytes, reading: Reading) -> Iterator[Piece]:
         yield from Writer(parse(data, "doc")).whole()
         return
     table = bytearray(file.openstream(table_name).read())
+    if file.exists("Data") and not flags & _FAST_SAVED:
+        _write_ticks(words, table, file.openstream("Data").read())
     text = _all_text(words, table)
     symbol_fonts = _symbol_fonts(table[_part(words, _FONTS)])
     for settings in _style_settings(memoryview(table)[_part(words, _STYLES)]):
         _borrow(settings, set())
-    found = {code for settings in _run_settings(words, table) for code in _borrow(settings, symbol_fonts)}
+    found = {code for _, settings in _run_settings(words, table) for code in _borrow(settings, symbol_fonts)}
     file.write_stream("WordDocument", bytes(words))
     file.write_stream(table_name, bytes(table))
 
@@ -85,6 +90,8 @@ def read_doc(data: bytes, reading: Reading) -> Iterator[Piece]:
         yield CHANGES
     if _SYMBOL in found or "FORMCHECKBOX" in text or "FORMDROPDOWN" in text:
         yield Note("symbols, ticks or chosen entries cannot be read from this format: save the file as DOCX")
+    if _SHIFT in found:
+        yield Note("text that was shifted up or down is read as plain: save the file as DOCX")
     if "\x08" in text:
         yield PICTURES
     if any(path[0] == "ObjectPool" for path in file.listdir()):
@@ -94,17 +101,35 @@ def read_doc(data: bytes, reading: Reading) -> Iterator[Piece]:
 
 def _borrow(settings: memoryview, symbol_fonts: set[int]) -> set[int]:
     """Changes the codes in place, and returns those that were set."""
-    found, at = set(), 0
-    while at + 2 < len(settings):
-        code, value = struct.unpack_from("<HB", settings, at)
-        if value and code in _BORROWED:
+    found = set()
+    for at, code, value in _codes(settings):
+        if (value and code in _BORROWED) or (code == _SHIFT and 2 <= value <= 254):
             found.add(code)
         elif code == _SYMBOL or (code == _FONT and value in symbol_fonts):
             found.add(_SYMBOL)
         if code in _BORROWED and (value or code != _TWICE_STRUCK):
             struct.pack_into("<HB", settings, at, _BORROWED[code], value == 1 if code == _POSITION else value)
-        at += 2 + (_VALUE_BYTES[code >> 13] or value + 1)
     return found
+
+
+def _codes(settings: memoryview) -> Iterator[tuple[int, int, int]]:
+    """Each with its offset, and the first byte of its value."""
+    at = 0
+    while at + 2 < len(settings):
+        code, value = struct.unpack_from("<HB", settings, at)
+        yield at, code, value
+        at += 2 + (_VALUE_BYTES[code >> 13] or value + 1)
+
+
+def _write_ticks(words: bytearray, table: bytearray, data: bytes) -> None:
+    """The word that names a check box's field has room for a result, and for the start of an empty field."""
+    for start, settings in _run_settings(words, table):
+        for at in (at for at, code, _ in _codes(settings) if code == _DATA_LOCATION):
+            ticked = is_ticked(data, int.from_bytes(settings[at + 2 : at + 6], "little"))
+            for encoding in ("ascii", "utf-16-le") if ticked is not None else ():
+                name, written = "FORMCHECKBOX", f"\x14{tick(bool(ticked))}\x15\x13".ljust(12)
+                if (found := words.rfind(name.encode(encoding), max(0, start - 32), start)) >= 0:
+                    words[found : found + len(name.encode(encoding))] = written.encode(encoding)
 
 
 def _part(words: bytearray, entry: int) -> slice:
@@ -112,13 +137,18 @@ def _part(words: bytearray, entry: int) -> slice:
     return slice(start, start + length)
 
 
-def _run_settings(words: bytearray, table: bytearray) -> Iterator[memoryview]:
-    """They lie in pages, each of which begins with an index of its runs and ends with their number."""
+def _run_settings(words: bytearray, table: bytearray) -> Iterator[tuple[int, memoryview]]:
+    """Each once, with the offset of a run that has it.
+
+    They lie in pages, each of which begins with an index of its runs and ends with their number.
+    """
     index = table[_part(words, _RUN_PAGES)]
     for number in {number for (number,) in struct.iter_unpack("<I", index[len(index) // 2 + 2 :])}:
         page = memoryview(words)[number * _PAGE_BYTES :][:_PAGE_BYTES]
-        for half in set(page[4 * page[-1] + 4 :][: page[-1]]) - {0}:
-            yield page[2 * half + 1 :][: page[2 * half]]
+        halves = page[4 * page[-1] + 4 :][: page[-1]]
+        for half, start in dict(zip(halves, struct.unpack_from(f"<{page[-1]}I", page), strict=True)).items():
+            if half:
+                yield start, page[2 * half + 1 :][: page[2 * half]]
 
 
 def _style_settings(styles: memoryview) -> Iterator[memoryview]:

@@ -6,7 +6,18 @@ from functools import cache
 
 from haloq.api.documents.content import Image, Note, Piece, Reading, worded
 from haloq.api.documents.images import media_type
-from haloq.api.documents.notation import CHANGES, HIDDEN_TEXT, PICTURES, Mark, font_mark, marked, tick
+from haloq.api.documents.notation import (
+    CHANGES,
+    HIDDEN_TEXT,
+    PICTURES,
+    WHITE_TEXT,
+    Mark,
+    bullet_ticks,
+    font_mark,
+    marked,
+    shifted,
+    tick,
+)
 from haloq.api.documents.office.blocks import Writer, parse
 from haloq.api.documents.office.package import (
     Element,
@@ -19,7 +30,6 @@ from haloq.api.documents.office.package import (
 )
 
 _POSITIONS = {"superscript": Mark.RAISED, "subscript": Mark.LOWERED}
-_LEAST_RISE = 5  # in half points
 
 Settings = dict[str, Element]
 
@@ -34,7 +44,8 @@ def read_docx(data: bytes, reading: Reading) -> Iterator[Piece]:
     yield from package.left_out()
     yield from _add_margins(package, main, body)
     yield from _read_chunks(package, main, body, reading)
-    package.parts(main, "numbering")  # raises if it is damaged
+    for numbering in package.parts(main, "numbering"):
+        _tick_bullets(numbering)
     styles = _Styles(package.parts(main, "styles"))
     for part in (body, *package.parts(main, "footnotes"), *package.parts(main, "endnotes")):
         yield from _accept_changes(part)
@@ -79,8 +90,15 @@ def _rewrite_run(run: Element, settings: Settings) -> Iterator[Note]:
         return
     rise = attribute(settings.get("position"), "val")
     position = _POSITIONS.get(attribute(settings.get("vertAlign"), "val"))
-    if rise.isdecimal() and int(rise) >= _LEAST_RISE:
-        position = Mark.RAISED
+    text = run.findtext("{*}t") or ""
+    if not position and rise.removeprefix("-").isdecimal():
+        position = shifted(int(rise), text)
+    if (
+        text.strip()
+        and attribute(settings.get("color"), "val").upper() == "FFFFFF"
+        and not _has_ground(run, settings)
+    ):
+        yield WHITE_TEXT
     font = font_mark(attribute(settings.get("rFonts"), "ascii"))
     for child in list(run):
         match local_name(child):
@@ -98,6 +116,31 @@ def _rewrite_run(run: Element, settings: Settings) -> Iterator[Note]:
                 replace(child, *child.findall("{*}rubyBase//{*}t"))
             case "fldChar" if value := _field_value(child):
                 child.addprevious(sibling_kind(run, "t", value))
+
+
+def _has_ground(run: Element, settings: Settings) -> bool:
+    """Whether it may stand on a colour of its own, or on that of its paragraph, cell or shape."""
+    holder = next(run.iterancestors("{*}p"), run)
+    is_boxed = next(run.iterancestors("{*}tc", "{*}txbxContent"), None) is not None
+    return (
+        is_boxed or bool(settings.keys() & {"shd", "highlight"}) or holder.find("{*}pPr/{*}shd") is not None
+    )
+
+
+def _tick_bullets(numbering: Element) -> None:
+    """anydoc shows the label of a numbered item, but no bullet."""
+    bullets = {
+        level: (
+            attribute(level.find("{*}lvlText"), "val"),
+            font_mark(attribute(level.find("{*}rPr/{*}rFonts"), "ascii")),
+        )
+        for level in numbering.iter("{*}lvl")
+        if attribute(level.find("{*}numFmt"), "val") == "bullet"
+    }
+    for level, text in bullet_ticks(bullets).items():
+        for setting in level.iterchildren("{*}numFmt", "{*}lvlText"):
+            name = str(setting.tag).rpartition("}")[0] + "}val"
+            setting.set(name, "decimal" if local_name(setting) == "numFmt" else text)
 
 
 def _field_value(field: Element) -> str:

@@ -9,7 +9,9 @@ from haloq.api.documents.notation import (
     COMMENTS,
     HIDDEN_TEXT,
     OBJECTS,
+    WHITE_TEXT,
     Mark,
+    bullet_ticks,
     font_mark,
     marked,
     tick,
@@ -44,7 +46,10 @@ def read_opendocument(data: bytes, reading: Reading) -> Iterator[Piece]:
         for margin in {"".join(map(str, margin.itertext())): margin for margin in margins}.values():
             body.extend(map(copy.deepcopy, margin))
     yield from _replace_specials(body)
+    _tick_bullets(parts, body, styles)
     _mark(body, styles, {})
+    if kind == "text" and any(map(styles.is_white, body.iterfind(f"{_TEXT}*"))):
+        yield WHITE_TEXT
     if kind == "spreadsheet":
         sheets = [_sheet(table, styles) for table in body.iterchildren("{*}table")]
         yield from Writer(parse(package.packed(), "ods"), _no_marks).sheets(sheets)
@@ -72,10 +77,45 @@ class _Styles:
                 chain[name] = self._styles[name]
                 name = attribute(chain[name], "parent-style-name")
             groups = (group for style in reversed(chain.values()) for group in style)
-            self._known[own] = {
-                str(key).rpartition("}")[2]: str(value) for group in groups for key, value in group.items()
-            }
+            self._known[own] = {key: value for group in groups for key, value in _settings(group).items()}
         return self._known[own]
+
+    def is_white(self, paragraph: Element) -> bool:
+        """Whether some of its text is, with no colour behind it."""
+        for element in [paragraph, *paragraph.iterchildren(f"{_TEXT}span")]:
+            style = self.of(paragraph) | self.of(element)
+            has_ground = style.get("background-color", "transparent") != "transparent"
+            if (
+                (element.text or "").strip()
+                and style.get("color", "").lower() == "#ffffff"
+                and not has_ground
+            ):
+                return True
+        return False
+
+
+def _settings(group: Element) -> Style:
+    """A stroke through text may be given by its type alone."""
+    settings = {str(key).rpartition("}")[2]: str(value) for key, value in group.items()}
+    if "text-line-through-type" in settings:
+        settings.setdefault("text-line-through-style", settings["text-line-through-type"])
+    return settings
+
+
+def _tick_bullets(parts: list[Element], body: Element, styles: _Styles) -> None:
+    bullets = {}
+    for style in (style for part in parts for style in part.iterfind(f"*/{_TEXT}list-style")):
+        for level in style.findall("{*}list-level-style-bullet")[:1]:
+            looks = level.find("{*}text-properties")
+            font = styles.fonts.get(attribute(looks, "font-name")) or font_mark(
+                attribute(looks, "font-family")
+            )
+            bullets[attribute(style, "name")] = attribute(level, "bullet-char"), font
+    ticks = bullet_ticks(bullets)
+    for items in body.iter(f"{_TEXT}list"):
+        if ticked := ticks.get(attribute(items, "style-name")):
+            for paragraph in items.iterfind("{*}list-item/{*}p[1]"):
+                paragraph.text = f"{ticked} {paragraph.text or ''}"
 
 
 def _no_marks(_style: object) -> tuple[()]:

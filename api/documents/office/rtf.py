@@ -14,6 +14,7 @@ from haloq.api.documents.notation import (
     Mark,
     font_mark,
     marked,
+    shifted,
     tick,
 )
 from haloq.api.documents.office.blocks import Writer, parse
@@ -41,12 +42,12 @@ _NOT_TEXT = frozenset(
         "bkmkend",
     }
 )
-_LEAST_RISE = 5  # in half points
 
 
 @dataclass(frozen=True)
 class _Group:
     position: Mark | None = None
+    rise: int = 0  # in half points
     font: Mark | None = None
     hidden: bool = False
     deleted: bool = False
@@ -68,7 +69,8 @@ def _rewrite(source: str) -> tuple[str, list[Note]]:
     field = 0  # where the latest one begins in `written`
     box: dict[str, int] = {}  # its settings
     while token := _TOKEN.match(source, offset):
-        text, word, number, offset = token[0], token[2], int(token[3] or 1), token.end()
+        text, word, offset = token[0], token[2], token.end()
+        number = int(token[3] or (6 if word in ("up", "dn") else 1))
         group = groups[-1]
         if text == "{":
             groups.append(group)
@@ -106,10 +108,10 @@ def _after(group: _Group, word: str, number: int, fonts: dict[int, Mark | None])
     match word:
         case "plain":
             return _Group(is_text=group.is_text)
-        case "super" | "up":
-            return replace(
-                group, position=Mark.RAISED if number >= (_LEAST_RISE if word == "up" else 1) else None
-            )
+        case "super":
+            return replace(group, position=Mark.RAISED if number else None)
+        case "up" | "dn":
+            return replace(group, rise=number if word == "up" else -number)
         case "sub" | "nosupersub":
             return replace(group, position=Mark.LOWERED if word == "sub" and number else None)
         case "v":
@@ -124,7 +126,7 @@ def _after(group: _Group, word: str, number: int, fonts: dict[int, Mark | None])
 def _shown(text: str, group: _Group) -> str:
     if group.deleted:
         return "{}"
-    marks = [Mark.HIDDEN if group.hidden else None, group.font, group.position]
+    marks = [Mark.HIDDEN if group.hidden else None, group.font, group.position or shifted(group.rise, text)]
     if not any(marks) or not text.strip("\r\n"):
         return text
     opening, _, closing = marked(" ", *marks).partition(" ")

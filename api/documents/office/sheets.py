@@ -1,34 +1,40 @@
 """An Excel workbook, sheet by sheet, with its numbers as they are shown."""
 
-import io
 from collections.abc import Iterator
+from datetime import datetime
+from typing import NamedTuple
 
-import olefile
-import xlrd
-
-from haloq.api.documents.content import Note, Piece, Reading, encrypted, unsupported
-from haloq.api.documents.notation import COMMENTS, Mark, font_mark, marked
+from haloq.api.documents.content import Note, Piece, Reading, unsupported
+from haloq.api.documents.notation import COMMENTS, WHITE_TEXT, Mark, cell_marks, font_mark, marked
 from haloq.api.documents.office.blocks import Sheet, Writer, parse
 from haloq.api.documents.office.package import Element, Package, attribute, is_on, sibling_kind
+from haloq.api.documents.office.xls import as_xlsx, open_xls
 
 HIDDEN_CELLS = Note("hidden rows or columns are left out")
 DRAWINGS = Note("pictures, charts or text boxes are left out")
-_POSITIONS = {"superscript": Mark.RAISED, "subscript": Mark.LOWERED}
 _XLS_DRAWING = b"\0\0\x10\xf0\x12\0\0\0"  # heads the record that ties a shape to its cells
 
 Marks = list[Mark | None]
 
 
+class _Style(NamedTuple):
+    marks: Marks
+    number_format: int | str  # the number of a built-in one, or its code
+    is_white: bool
+
+
 def read_workbook(data: bytes, reading: Reading) -> Iterator[Piece]:
     if data.startswith(b"PK"):
-        package = Package(data)
-        sheets = list(_xlsx_sheets(package))
-        data = package.packed()
+        sheets, data = _rewritten(data)
     else:
-        sheets = list(_xls_sheets(data))
-        if _XLS_DRAWING in data:
-            yield DRAWINGS
+        yield from [DRAWINGS] if _XLS_DRAWING in data else []
+        sheets, data = _xls_sheets(data)
     yield from Writer(parse(data, "xlsx")).sheets(sheets)
+
+
+def _rewritten(data: bytes) -> tuple[list[Sheet], bytes]:
+    package = Package(data)
+    return list(_xlsx_sheets(package)), package.packed()
 
 
 def _xlsx_sheets(package: Package) -> Iterator[Sheet]:
@@ -38,22 +44,41 @@ def _xlsx_sheets(package: Package) -> Iterator[Sheet]:
     strings = [item for part in package.parts(main, "sharedStrings") for item in part]
     for item in strings:
         _mark_runs(item)
-    styles = []
-    for part in package.parts(main, "styles"):
-        fonts = [_marks(font) for font in part.iterfind("{*}fonts/{*}font")] or [[]]
-        styles = [
-            fonts[int(style.get("fontId", 0)) % len(fonts)] for style in part.iterfind("{*}cellXfs/{*}xf")
-        ]
-    marked_styles = {str(index): marks for index, marks in enumerate(styles) if any(marks)}
+    styles = [style for part in package.parts(main, "styles") for style in _styles(part)]
+    odd_styles = {str(at): style for at, style in enumerate(styles) if any(style.marks) or style.is_white}
+    is_1904 = attribute(package.xml(main).find("{*}workbookPr"), "date1904") in ("1", "true")
+    epoch = datetime(1904, 1, 1) if is_1904 else datetime(1899, 12, 30)
     links = package.links(main)
     for entry in package.xml(main).iterfind("{*}sheets/{*}sheet"):
         name, shown = links[attribute(entry, "id")], entry.get("state", "visible") == "visible"
-        notes = set(_rewrite(package.xml(name), strings, marked_styles)) if shown else set()
+        notes = set(_rewrite(package.xml(name), strings, odd_styles, epoch)) if shown else set()
         notes |= {COMMENTS} if package.links(name, "/comments") else set()
         yield Sheet(entry.get("name", ""), shown, sorted(notes, key=lambda note: note.text))
 
 
-def _rewrite(sheet: Element, strings: list[Element], styles: dict[str, Marks]) -> Iterator[Note]:
+def _styles(part: Element) -> Iterator[_Style]:
+    fonts: list[Element | None] = [*part.iterfind("{*}fonts/{*}font")] or [None]
+    codes = {each.get("numFmtId"): each.get("formatCode") for each in part.iterfind("{*}numFmts/{*}numFmt")}
+    for style in part.iterfind("{*}cellXfs/{*}xf"):
+        font, number = fonts[int(style.get("fontId", 0)) % len(fonts)], style.get("numFmtId", "0")
+        colour = dict(next(iter(() if font is None else font.iterfind("{*}color")), part).items())
+        is_white = colour.get("rgb", "")[-6:] == "FFFFFF" or colour == {"theme": "0"}
+        yield _Style(
+            _marks(font), codes.get(number) or int(number), is_white and style.get("fillId", "0") == "0"
+        )
+
+
+def _shown(stored: str, number_format: int | str, epoch: datetime) -> str:
+    """A number that gets a mark becomes text, which anydoc no longer formats."""
+    from haloq.api.documents.office.cell_values import NumberFormat, built_in_code
+
+    code = built_in_code(number_format) if isinstance(number_format, int) else number_format
+    return NumberFormat.of(code).show(stored, epoch)[0]
+
+
+def _rewrite(
+    sheet: Element, strings: list[Element], styles: dict[str, _Style], epoch: datetime
+) -> Iterator[Note]:
     if any(line.get("hidden") in ("1", "true") for line in sheet.iter("{*}row", "{*}col")):
         yield HIDDEN_CELLS
     if sheet.find("{*}drawing") is not None or sheet.find("{*}oleObjects") is not None:
@@ -61,13 +86,20 @@ def _rewrite(sheet: Element, strings: list[Element], styles: dict[str, Marks]) -
     for item in sheet.iter("{*}is"):
         _mark_runs(item)
     for cell in list(sheet.iter("{*}c")):
-        if (marks := styles.get(cell.get("s", "0"))) and len(cell):
-            value = cell.findtext("{*}v") or ""
-            item = strings[int(value)] if cell.get("t") == "s" else cell
-            if item.find(".//{*}rPr") is None:  # runs have fonts of their own
-                _set_text(
-                    cell, marked("".join(text.text or "" for text in item.iter("{*}t")) or value, *marks)
-                )
+        if not (style := styles.get(cell.get("s", "0"))) or not len(cell):
+            continue
+        if style.is_white and sheet.find("{*}tableParts") is None:  # a table's own style fills its header
+            yield WHITE_TEXT
+        value = cell.findtext("{*}v") or ""
+        item = strings[int(value)] if cell.get("t") == "s" else cell
+        if any(style.marks) and item.find(".//{*}rPr") is None:  # runs have fonts of their own
+            if value and cell.get("t", "n") == "n":
+                value = _shown(value, style.number_format, epoch)
+            elif cell.get("t") == "b":
+                value = "TRUE" if value == "1" else "FALSE"
+            _set_text(
+                cell, marked("".join(text.text or "" for text in item.iter("{*}t")) or value, *style.marks)
+            )
     for formula in list(sheet.iter("{*}f")):
         owner, result = formula.getparent(), formula.getnext()
         if owner is None or "r" not in owner.attrib:
@@ -81,8 +113,7 @@ def _marks(font: Element | None) -> Marks:
     if font is None:
         return []
     name = attribute(next(font.iterchildren("{*}name", "{*}rFont"), None), "val")
-    position = _POSITIONS.get(attribute(font.find("{*}vertAlign"), "val"))
-    return [font_mark(name), position, Mark.STRUCK if is_on(font.find("{*}strike")) else None]
+    return cell_marks(name, attribute(font.find("{*}vertAlign"), "val"), is_on(font.find("{*}strike")))
 
 
 def _mark_runs(item: Element) -> None:
@@ -96,37 +127,14 @@ def _set_text(cell: Element, text: str) -> None:
     cell[0].append(sibling_kind(cell, "t", text))
 
 
-def _xls_sheets(data: bytes) -> Iterator[Sheet]:
-    """This format cannot be rewritten, so a note names the cells whose looks change their meaning."""
-    # xlrd's own reader of the container follows a damaged one in circles.
-    file = olefile.OleFileIO(io.BytesIO(data), raise_defects=olefile.DEFECT_INCORRECT)
-    data = file.openstream("Workbook" if file.exists("Workbook") else "Book").read()
-    try:
-        book = xlrd.open_workbook(
-            file_contents=data, formatting_info=True, ragged_rows=True, logfile=io.StringIO()
-        )
-    except xlrd.XLRDError as error:
-        raise encrypted("workbook") if "encrypted" in str(error) else error from None
-    odd = {
-        font.font_index
-        for font in book.font_list
-        if font.struck_out or font.escapement or font_mark(font.name)
-    }
+def _xls_sheets(data: bytes) -> tuple[list[Sheet], bytes]:
+    """This format cannot be edited, so it is converted if the looks of some text change its meaning."""
+    book, sheets = open_xls(data), []
     for sheet in book.sheets():
         notes = [COMMENTS] if sheet.cell_note_map else []
         if any(line.hidden for line in (*sheet.rowinfo_map.values(), *sheet.colinfo_map.values())):
             notes.append(HIDDEN_CELLS)
-        cells = [
-            xlrd.cellname(row, column)
-            for row in range(sheet.nrows if odd else 0)
-            for column, cell in enumerate(sheet.row(row))
-            if cell.value != ""
-            if book.xf_list[cell.xf_index].font_index in odd
-            or any(font in odd for _, font in sheet.rich_text_runlist_map.get((row, column), ()))
-        ]
-        if cells:
-            named = ", ".join(cells[:10]) + (f" and {len(cells) - 10:,} more" if len(cells) > 10 else "")
-            notes.append(
-                Note(f"raised, struck-out or symbol text in {named} is read as plain: save the file as XLSX")
-            )
-        yield Sheet(sheet.name, not sheet.visibility, notes)
+        sheets.append(Sheet(sheet.name, not sheet.visibility, notes))
+    if any(font.struck_out or font.escapement or font_mark(font.name) for font in book.font_list):
+        return sheets, _rewritten(as_xlsx(book))[1]
+    return sheets, data

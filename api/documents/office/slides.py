@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lxml import etree
 
 from haloq.api.documents.content import Note, Piece, Reading
-from haloq.api.documents.notation import HIDDEN_TEXT, Mark, font_mark, marked
+from haloq.api.documents.notation import HIDDEN_TEXT, Mark, bullet_ticks, font_mark, marked
 from haloq.api.documents.office.blocks import SLIDE, Writer, parse
 from haloq.api.documents.office.package import Element, Package, attribute, replace
 
@@ -48,3 +48,14 @@ def _rewrite(slide: Element) -> Iterator[Note]:
         is_symbol = "\uf000" <= (text.text or "")[:1] <= "\uf0ff"
         font = None if settings is None else settings.find("{*}sym" if is_symbol else "{*}latin")
         text.text = marked(text.text or "", font_mark(attribute(font, "typeface")), position)
+    bullets = {
+        text: (
+            attribute(bullet, "char"),
+            font_mark(attribute(paragraph.find("{*}pPr/{*}buFont"), "typeface")),
+        )
+        for paragraph in slide.iter("{*}p")
+        for bullet in paragraph.iterfind("{*}pPr/{*}buChar")
+        for text in paragraph.findall("{*}r/{*}t")[:1]
+    }
+    for text, ticked in bullet_ticks(bullets).items():
+        text.text = f"{ticked} {text.text}"

@@ -38,6 +38,8 @@ class Drawings:
         self._walls: dict[int, list[Box]] = defaultdict(list)  # vertical ones, by place
         self._squares: list[Box] = []
         self._marks: list[Box] = []
+        self._rounded: dict[Box, bool] = {}  # boxes and buttons, and whether each has a tick or a dot
+        self._has_tick = False
         self._covers: dict[int, list[_Cover]] = defaultdict(list)  # by height
         self._cover_count = 0
         self._text_order: dict[int, int] = {}  # by address
@@ -84,7 +86,17 @@ class Drawings:
         """As a form has them once it is printed. Without a tick among them, squares may be anything."""
         squares, marks = dict.fromkeys(self._squares[:500]), self._marks[:500]
         boxes = [(box, any(_lies_in(mark, box) for mark in marks)) for box in squares]
-        return boxes if any(ticked for _, ticked in boxes) else []
+        controls = self._controls()
+        boxes = [pair for pair in boxes if not any(box.holds_middle_of(pair[0]) for box, _ in controls)]
+        return controls + (boxes if any(ticked for _, ticked in boxes) else [])
+
+    def _controls(self) -> list[tuple[Box, bool]]:
+        """Those as large as a ticked one. A dot in a ring may be an icon, unless there are empty ones too."""
+        sizes = {round(box.width) for box, ticked in self._rounded.items() if ticked}
+        alike = [
+            pair for pair in self._rounded.items() if any(abs(pair[0].width - size) < 1.5 for size in sizes)
+        ]
+        return alike if self._has_tick or not all(ticked for _, ticked in alike) else []
 
     def _add_path(self, path: Any, matrix: pypdfium2.PdfMatrix) -> None:
         count = raw.FPDFPath_CountSegments(path)
@@ -93,7 +105,8 @@ class Drawings:
             return
         fill, stroke = ctypes.c_int(), ctypes.c_int()
         raw.FPDFPath_GetDrawMode(path, fill, stroke)
-        for points in _outlines(path, count, matrix):
+        outlines = _outlines(path, count, matrix)
+        for points in outlines:
             xs, ys = zip(*points, strict=True)
             box = Box(min(xs), min(ys), max(xs), max(ys))
             edges = [Box.between(*start, *end) for start, end in pairwise(points)]
@@ -108,8 +121,21 @@ class Drawings:
             elif stroke.value:
                 for edge in edges:
                     self._add_edge(edge)
+            if is_small and len(outlines) == 1:
+                self._add_control(box, points)
             if fill.value and min(box.width, box.height) >= _LEAST_BOX and len(points) <= 6:
                 self._add_cover(_Cover(box, len(self._text_order), shade_of(path)))
+
+    def _add_control(self, box: Box, points: list[tuple[float, float]]) -> None:
+        """A browser prints one as a rounded ground, its rim, and then a tick or a dot."""
+        is_round = len(points) > 12 and abs(box.width - box.height) < 0.5
+        latest = next(reversed(self._rounded), None)
+        if latest and latest.holds_middle_of(box):
+            is_tick = len(points) == 3
+            if is_tick or (is_round and 0.3 < box.width / latest.width < 0.75):
+                self._rounded[latest], self._has_tick = True, self._has_tick or is_tick
+        elif is_round and box.width >= _LEAST_BOX + 1 and len(self._rounded) < 500:
+            self._rounded[box] = False
 
     def _add_cover(self, cover: _Cover) -> None:
         self._cover_count += 1

@@ -104,7 +104,7 @@ def _glyphs(page: pypdfium2.PdfPage, quarters: int = 0) -> Iterator[Glyph]:
 
 def _by_address(function: Any, result: Any, *arguments: Any) -> Any:
     """It takes pointers as numbers, which ctypes passes several times as fast."""
-    return ctypes.CFUNCTYPE(result, *arguments)(ctypes.cast(function, ctypes.c_void_p).value)
+    return ctypes.CFUNCTYPE(result, *arguments)(ctypes.cast(function, ctypes.c_void_p).value or 0)
 
 
 _CHARACTER = (ctypes.c_void_p, ctypes.c_int)

@@ -60,7 +60,17 @@ def page_text(drawn: Iterable[Phrase], added: Iterable[Phrase]) -> str:
     rows, has_columns = _rows(lines)
     if not has_columns:
         rows.sort(key=lambda row: -row.baseline)
+    for at in range(1, len(rows)):
+        while at and _stands_just_above(rows[at], rows[at - 1]):
+            rows[at - 1], rows[at], at = rows[at], rows[at - 1], at - 1
     return "".join(_written(rows)).strip()
+
+
+def _stands_just_above(row: _Line, other: _Line) -> bool:
+    """A table's cells are drawn one by one, and a short one is often set lower than the next."""
+    return 0 < row.baseline - other.baseline < 3 * row.size and not (
+        row.block.is_prose or other.block.is_prose
+    )
 
 
 def _drawn_lines(phrases: Iterable[Phrase]) -> list[_Line]:
@@ -71,6 +81,10 @@ def _drawn_lines(phrases: Iterable[Phrase]) -> list[_Line]:
             lines[-1].box = lines[-1].box.union(phrase.box)
         else:
             lines.append(_Line([phrase], _Block(phrase.box), phrase.baseline, phrase.size))
+    for neighbour, line in [*pairwise(lines), *pairwise(reversed(lines))]:
+        if _is_justified(line, neighbour):
+            text = " ".join(phrase.text for phrase in line.phrases)
+            line.phrases = [replace(line.phrases[0], text=text, box=line.box)]
     for above, line in zip([None, *lines], lines, strict=False):
         line.block.box = line.box
         if above and _continues(above, line):
@@ -82,6 +96,16 @@ def _drawn_lines(phrases: Iterable[Phrase]) -> list[_Line]:
         line.block.lines += 1
         line.block.prose_lines += is_long and not _is_label(text)
     return lines
+
+
+def _is_justified(line: _Line, neighbour: _Line) -> bool:
+    """Whether its gaps are spaces that were stretched alike, to make it as wide as a line of prose."""
+    if len(line.phrases) < 3 or len(neighbour.phrases) > 1 or any(each.after_rule for each in line.phrases):
+        return False
+    gaps = [before.box.gap(phrase.box) for before, phrase in pairwise(line.phrases)]
+    offsets = (line.box.left - neighbour.box.left, line.box.right - neighbour.box.right)
+    is_next = abs(line.baseline - neighbour.baseline) < 2 * line.size
+    return is_next and max(gaps) - min(gaps) < line.size / 10 and max(map(abs, offsets)) < line.size / 4
 
 
 def _continues(above: _Line, line: _Line) -> bool:
@@ -177,7 +201,7 @@ def _written(rows: list[_Line]) -> Iterator[str]:
         within = len(cells) > 1 or (bool(grid) and _fits(cells[0], grid[0]) and drop < max(2.2, 1.1 * pitch))
         # A table ends at a gap that is wider than its rows are high.
         most_drop = 8 if len(grid) == 1 and len(cells) <= len(grid[0]) else max(3.5, 1.3 * pitch)
-        if grid and not (within and 0 < drop < most_drop):
+        if grid and not (within and 0 < drop < most_drop and not _crowds(cells, grid[-1])):
             yield "\n" + _table(grid)
             grid = []
         pitch = max(pitch, drop) if grid else 0.0
@@ -192,6 +216,20 @@ def _written(rows: list[_Line]) -> Iterator[str]:
 
 def _fits(cell: Phrase, header: Sequence[Phrase]) -> bool:
     return sum(cell.box.gap(other.box) < 0 for other in header) < 2 and header[0].box.left >= 0
+
+
+def _crowds(cells: Sequence[Phrase], above: Sequence[Phrase]) -> bool:
+    """Whether a ruled row begins another table: it has two cells under one, which is no heading over both."""
+    may_span = len(above) < len(cells) and any(cell.after_rule for cell in above)
+    return (
+        not may_span
+        and len(above) <= _MOST_COLUMNS
+        and any(
+            second.after_rule and cell.box.gap(first.box) < 0 and cell.box.gap(second.box) < 0
+            for first, second in pairwise(cells)
+            for cell in above
+        )
+    )
 
 
 def _table(grid: list[list[Phrase]]) -> str:

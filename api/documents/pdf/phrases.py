@@ -1,6 +1,8 @@
 """Joins glyphs into phrases, which end at a wide gap, a table's rule or a blank to be filled in."""
 
 import re
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,6 +16,8 @@ from haloq.api.documents.pdf.glyphs import Glyph, is_right_to_left
 CELL_GAP = 1.0
 _WORD_GAP = 0.2
 _LONGEST_EXPONENT = 16
+_BAND = 16  # points in a band of the index of runs
+_MOST_HOSTS = 50
 
 
 @dataclass(frozen=True)
@@ -32,16 +36,49 @@ class Phrase:
 
 
 def read_phrases(glyphs: Sequence[Glyph], drawings: Drawings) -> Iterator[Phrase]:
+    bands: dict[int, list[list[Glyph]]] = defaultdict(list)
+    runs = []
+    for run, after_rule in _runs(glyphs, drawings):
+        band = int(run[0].baseline // _BAND)
+        if not any(
+            _fill_gap(host, run) for at in (band - 1, band, band + 1) for host in bands[at][-_MOST_HOSTS:]
+        ):
+            runs.append((run, after_rule))
+            bands[band].append(run)
+    return (_phrase(run, drawings, after_rule) for run, after_rule in runs)
+
+
+def _fill_gap(host: list[Glyph], run: list[Glyph]) -> bool:
+    """An exponent or a word may be drawn long after the line that has left a gap for it."""
+    left, right, size = run[0].box.left, run[-1].box.right, host[0].size
+    if (
+        abs(run[0].baseline - host[0].baseline) > 0.6 * size
+        or not host[0].box.left < left < right < host[-1].box.right
+    ):
+        return False
+    at = bisect_right(host, left, key=lambda glyph: glyph.box.left)
+    if not 0 < at < len(host):
+        return False
+    before, after = left - host[at - 1].box.right, host[at].box.left - right
+    if min(before, after) < -0.1 * size:
+        return False
+    run[0].spaced, host[at].spaced = before > _WORD_GAP * size, after > _WORD_GAP * size
+    host[at:at] = run
+    return True
+
+
+def _runs(glyphs: Sequence[Glyph], drawings: Drawings) -> Iterator[tuple[list[Glyph], bool]]:
+    """Each with whether it follows a table's rule."""
     run: list[Glyph] = []
     after_rule = mixed = False
     for glyph in glyphs:
         mixed |= is_right_to_left(glyph.text)
         if run and ((ruled := _is_ruled_off(run[-1], glyph, drawings)) or _ends_phrase(run, glyph, mixed)):
-            yield _phrase(run, drawings, after_rule)
+            yield run, after_rule
             run, after_rule, mixed = [], ruled, is_right_to_left(glyph.text)
         run.append(glyph)
     if run:
-        yield _phrase(run, drawings, after_rule)
+        yield run, after_rule
 
 
 def _is_ruled_off(last: Glyph, glyph: Glyph, drawings: Drawings) -> bool:

@@ -12,6 +12,7 @@ from haloq.api.documents.notation import (
     HIDDEN_TEXT,
     OBJECTS,
     PICTURES,
+    WHITE_TEXT,
     Mark,
     font_mark,
     list_number,
@@ -20,7 +21,7 @@ from haloq.api.documents.notation import (
     table,
     tick,
 )
-from haloq.api.documents.web.styles import Style, styles_of
+from haloq.api.documents.web.styles import Style, hides, styles_of
 
 MAX_NESTING = 500
 MAX_TABLE_CELLS = 4_000_000
@@ -36,7 +37,7 @@ _BREAKS = {
     for tag in tags.split()
 }
 _UNSEEN = frozenset(
-    {"script", "style", "template", "datalist", "title", "annotation", "annotation-xml", "-comment"}
+    {"script", "style", "template", "datalist", "title", "annotation", "annotation-xml", "rp", "-comment"}
 )
 _MEDIA = dict.fromkeys(("img", "svg", "canvas"), PICTURES) | dict.fromkeys(
     ("iframe", "object", "embed", "video", "audio"), OBJECTS
@@ -56,6 +57,7 @@ _LIST_STYLES = {
     "lower-roman": "i",
     "upper-roman": "I",
 }
+_WHITE = re.compile(r"white\b|#fff(fff)?\b|rgb\((255\W+){3}")
 _LIFTED = re.compile(r"(text-)?top|[0.]*[1-9]")
 _SELF_CLOSED = re.compile(
     r"<(title|script|style|textarea|iframe|span|a|div|sup|sub|del)(\s[^<>]*)?/>"
@@ -94,6 +96,10 @@ class _Writer:
         if tag in _UNSEEN or self._is_hidden(node):
             return ""
         text = self._element(node, tag, depth)
+        if _WHITE.match(style.get("color", "")) and text.strip() and not self._has_ground(node):
+            self.notes[WHITE_TEXT] = None
+        if (state := node.attrs.get("aria-checked")) in ("true", "false") and tag != "input":
+            text = f" {tick(state == 'true')} {text}"
         for mark in _marks(node, style) if style else ():
             text = re.sub(f"[^{_LINE}{_PARAGRAPH}{_NEWLINE}]+", marked(r"\g<0>", mark), text)
         own = _LINE if style.get("display", "").startswith(("block", "flex", "grid")) else ""
@@ -101,14 +107,19 @@ class _Writer:
         return around + text + around
 
     def _is_hidden(self, node: LexborNode) -> bool:
-        style = self._styles.get(node.mem_id, {})
-        hidden = style.get("display", "").startswith("none") or style.get("visibility", "").startswith(
-            "hidden"
-        )
+        hidden = node.mem_id in self._styles and hides(self._styles[node.mem_id], node)
         if hidden and node.text().strip():
             self.notes[HIDDEN_TEXT] = None
         # Pages hide a box to draw a prettier one in its place.
         return hidden and not (node.tag == "input" and node.attrs.get("type") in ("checkbox", "radio"))
+
+    def _has_ground(self, node: LexborNode | None) -> bool:
+        while node is not None and node.is_element_node:
+            ground = self._styles.get(node.mem_id, {}).get("background") or node.attrs.get("bgcolor")
+            if ground and not _WHITE.match(ground.lower()):
+                return True
+            node = node.parent
+        return False
 
     def _element(self, node: LexborNode, tag: str, depth: int) -> str:
         match tag:
@@ -122,6 +133,8 @@ class _Writer:
                 return self._table(node, depth)
             case "h1" | "h2" | "h3" | "h4" | "h5" | "h6":
                 return f"{'#' * int(tag[1])} {text}" if (text := _one_line(self.inside(node, depth))) else ""
+            case "rt":
+                return f"({self.inside(node, depth)})"
             case "msqrt":
                 return f"√({self.inside(node, depth)})"
         if tag in _MEDIA:
@@ -196,7 +209,11 @@ def _marks(node: LexborNode, style: Style) -> Iterator[Mark]:
     if font := font_mark(style.get("font-family", "")):
         yield font
     # Shops set the cents of a price at the top of the line.
-    lifted = node.tag in ("span", "small") and _LIFTED.match(position) and node.text(deep=False).isdigit()
+    shift = style.get("bottom") or style.get("top", "").partition("-")[2]
+    is_up = _LIFTED.match(position) or (
+        style.get("position", "").startswith("relative") and _LIFTED.match(shift)
+    )
+    lifted = node.tag in ("span", "small") and is_up and node.text(deep=False).lstrip("-\u2212").isdigit()
     if position.startswith("super") or node.tag == "sup" or lifted:
         yield Mark.RAISED
     elif position.startswith("sub") or node.tag == "sub":

@@ -14,9 +14,14 @@ _DEFAULTS = {
     "[hidden], dialog:not([open])": "display: none",
 }
 _PROPERTY = re.compile(
-    r"(?<![\w-])(display|visibility|vertical-align|text-decoration|font-family|list-style)(?:-line|-type)?\s*:([^;]*)",
+    r"(?<![\w-])(display|visibility|vertical-align|text-decoration|font-family|list-style|font-size|opacity"
+    r"|position|top|bottom|left|max-height|overflow|color|background)(?:-line|-type|-color|-image)?\s*:([^;]*)",
     re.IGNORECASE,
 )
+
+_ANY_SCREEN = re.compile(r"@media\s+(only\s+)?(screen|all)(\s*,\s*\w+)*", re.IGNORECASE)
+_ZERO = re.compile(r"0*\.?0+[a-z%]*(\s*!.*)?")
+_FAR_OFF = re.compile(r"-\d{3,}")
 
 Style = dict[str, str]
 
@@ -43,13 +48,28 @@ def styles_of(page: LexborHTMLParser, linked: str) -> dict[int, Style]:
     return styles
 
 
+def hides(style: Style, node: LexborNode) -> bool:
+    """Mails hide their preview, and pages what is only for a screen reader, in many ways."""
+    if style.get("display", "").startswith("none") or style.get("visibility", "").startswith("hidden"):
+        return True
+    if _ZERO.fullmatch(style.get("max-height", "")) and style.get("overflow", "").startswith("hidden"):
+        return True
+    if style.get("position", "").startswith("absolute") and _FAR_OFF.match(style.get("left", "")):
+        return True
+    # Layouts give these to a frame, whose children have sizes of their own or are faded in.
+    is_nil = any(_ZERO.fullmatch(style.get(name, "")) for name in ("font-size", "opacity"))
+    return is_nil and node.tag in ("span", "font", "div", "p") and next(node.iter(), None) is None
+
+
 def _rules(stylesheet: str) -> Iterator[tuple[str, str]]:
     """Without those under a condition, such as a narrow screen."""
-    depth, selectors = 0, ""
+    depth, screens, selectors = 0, 0, ""
     pieces = re.split("([{}])", re.sub(r"(?s)/\*.*?(?:\*/|$)|<!--|-->", "", stylesheet))
     for text, brace in zip(pieces[::2], pieces[1::2], strict=False):
-        if depth == 0:
+        if depth == screens:
             selectors = text.rpartition(";")[2].strip()
-        elif depth == 1 and brace == "}" and not selectors.startswith("@"):
+            screens += bool(brace == "{" and _ANY_SCREEN.fullmatch(selectors))
+        elif depth == screens + 1 and brace == "}" and not selectors.startswith("@"):
             yield selectors, text
         depth = max(0, depth + (1 if brace == "{" else -1))
+        screens = min(screens, depth)

@@ -15,7 +15,8 @@ from haloq.api.wire.errors import HaloqError
 from haloq.api.wire.source import UnreadableSourceError
 
 MAX_COLUMNS = 16_384
-SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".parquet")
+SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xls", ".parquet")
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _TOTALS = ("total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt")
 _log = logging.getLogger(__name__)
 
@@ -34,14 +35,14 @@ class TableFile:
         self.kinds: list[Kind] = []  # of the columns, if the file has types
         self._records: Iterable[Record]
         head = _head(path)
-        if options.sheet is not None and not head.startswith(b"PK"):
+        if options.sheet is not None and head not in _WORKBOOKS:
             raise HaloqError(f"--sheet is for a workbook, and {path} is none")
         if head == b"PAR1" or path.suffix.lower() == ".parquet":
             from haloq.api.sources.tables.parquet import ParquetFile
 
             self._records = parquet = ParquetFile(path)
             self._header, self.kinds = next(iter(parquet)), parquet.kinds
-        elif head == b"PK\x03\x04":
+        elif head in _WORKBOOKS:
             from haloq.api.sources.tables.workbook import WorkbookFile
 
             self._records = workbook = WorkbookFile(path, options.sheet, wanted)
@@ -135,8 +136,8 @@ def _head(path: Path) -> bytes:
             head = file.read(4)
     except OSError as error:
         raise UnreadableSourceError(path, error) from None
-    if head == b"\xd0\xcf\x11\xe0":
-        raise HaloqError(f"{path} is an old workbook, or has a password: save it as plain XLSX or CSV")
+    if path.suffix.lower() == ".xls" and head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"<"):
+        raise HaloqError(f"{path} is HTML or XML under the name of a workbook: save it as XLSX or CSV")
     if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zX")):
         raise HaloqError(f"{path} is compressed: unpack it first")
     return head

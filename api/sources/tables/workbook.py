@@ -4,13 +4,14 @@ openpyxl finds the sheets and the formats. Its own row reader keeps every text a
 memory, so the two parts that grow with the table are streamed here.
 """
 
+import io
 import json
 import logging
 import sqlite3
 import warnings
 import weakref
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -18,21 +19,21 @@ from typing import IO, Any
 from xml.etree.ElementTree import Element, XMLPullParser
 
 from openpyxl.reader.excel import ExcelReader
-from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
+from openpyxl.styles.numbers import BUILTIN_FORMATS_MAX_SIZE
 from openpyxl.styles.stylesheet import apply_stylesheet
 from openpyxl.utils.cell import column_index_from_string, get_column_letter, range_boundaries
 from openpyxl.utils.escape import unescape
 from openpyxl.xml.constants import SHARED_STRINGS
 
+from haloq.api.documents.notation import Mark, cell_marks, has_marks, marked, spell
+from haloq.api.documents.office.cell_values import NumberFormat, built_in_code
 from haloq.api.sources.layout import Kind, common_kind
-from haloq.api.sources.tables.cell_values import NumberFormat
 from haloq.api.sources.tables.header import SAMPLE_ROWS, find_header, named
 from haloq.api.sources.tables.records import Record, column_key, tidy_cells
-from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.errors import HaloqError, RequestError
 
 MAX_UNPACKED_BYTES = 4 * 2**30
 MAX_PIECE_BYTES = 32 * 2**20  # of a row, and of the parts that are read whole
-_FAR_EASTERN_DATES = {*range(27, 37), *range(50, 59)}  # built-in formats that openpyxl does not know
 _SCHEMA = """
 CREATE TABLE texts (id INTEGER PRIMARY KEY, text TEXT);
 CREATE TABLE rows (line INTEGER PRIMARY KEY, cells TEXT, kinds TEXT, problem TEXT);
@@ -50,14 +51,16 @@ class WorkbookFile:
         self._shared_text = lru_cache(maxsize=256)(self._look_up)
         try:
             with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-                self._read(file, sheet)
+                self._read(file if file.read(2) == b"PK" else self._converted(file), sheet)
+        except RequestError as error:
+            raise HaloqError(f"{path}: {error.message}") from None
         except HaloqError:
             raise
         except sqlite3.OperationalError as error:
             raise HaloqError(f"cannot unpack {path} into the folder for temporary files: {error}") from None
         except Exception as error:  # a damaged file can fail the library in any way
             reason = f"{type(error).__name__}: {str(error)[:200]}"
-            raise HaloqError(f"{path} is damaged, or no XLSX workbook ({reason}): save it again") from None
+            raise HaloqError(f"{path} is damaged, or no workbook ({reason}): save it again") from None
 
     def __iter__(self) -> Iterator[Record]:
         for line, cells, problem in self._database.execute(
@@ -72,6 +75,16 @@ class WorkbookFile:
                 column.add(kind)
         return [common_kind(column - {""}) for column in found]
 
+    def _converted(self, file: IO[bytes]) -> IO[bytes]:
+        from haloq.api.documents.office.xls import as_xlsx, open_xls
+
+        file.seek(0)
+        if len(data := file.read(MAX_PIECE_BYTES + 1)) > MAX_PIECE_BYTES:
+            raise HaloqError(
+                f"{self._path} is an XLS of over {MAX_PIECE_BYTES // 2**20} MiB: save it as XLSX"
+            )
+        return io.BytesIO(as_xlsx(open_xls(data)))
+
     def _read(self, file: IO[bytes], wanted: str | None) -> None:
         reader: Any = ExcelReader(file, read_only=True, keep_links=False)
         self._refuse_huge(reader.archive)
@@ -80,6 +93,12 @@ class WorkbookFile:
         apply_stylesheet(reader.archive, book := reader.wb)
         self._epoch = book.epoch
         self._formats = [NumberFormat.of(_format_code(book, style.numFmtId)) for style in book._cell_styles]
+        fonts = [cell_marks(font.name or "", font.vertAlign, font.strike) for font in book._fonts] or [[]]
+        self._marks = {
+            str(at): marks
+            for at, style in enumerate(book._cell_styles)
+            if any(marks := fonts[style.fontId % len(fonts)])
+        }
         if part := reader.package.find(SHARED_STRINGS):
             texts = map(_text_of, _elements(reader.archive.open(part.PartName[1:]), {"si"}))
             self._database.executemany("INSERT INTO texts VALUES (?, ?)", enumerate(map(json.dumps, texts)))
@@ -140,8 +159,10 @@ class WorkbookFile:
             letters = cell.get("r", "").rstrip("0123456789")
             column = column_index_from_string(letters) if letters else column + 1
             try:
-                if (value := self._value(cell))[0]:
-                    values[column] = value
+                text, kind = self._value(cell)
+                if text:
+                    shown = _spelled(text, self._marks.get(cell.get("s", "0"), ()))
+                    values[column] = shown, kind if shown == text else "text"
             except (ValueError, ArithmeticError, LookupError) as error:
                 reason = error.args[0] if isinstance(error, _UncalculatedError) else "is damaged"
                 problem = f"the cell {get_column_letter(column)}{line} {reason}"
@@ -196,8 +217,7 @@ class _UncalculatedError(ValueError):
 def _format_code(book: Any, number: int) -> str:
     if number >= BUILTIN_FORMATS_MAX_SIZE:
         return str(book._number_formats[number - BUILTIN_FORMATS_MAX_SIZE])
-    # The currency of a built-in format is that of whoever opens the file.
-    return "yyyy" if number in _FAR_EASTERN_DATES else BUILTIN_FORMATS.get(number, "").replace("$", "")
+    return built_in_code(number)
 
 
 def _elements(xml: IO[bytes], names: set[str]) -> Iterator[Element]:
@@ -225,14 +245,22 @@ def _elements(xml: IO[bytes], names: set[str]) -> Iterator[Element]:
 
 
 def _text_of(element: Element) -> str:
-    """Of plain or formatted text, without its phonetic guides. Raised digits stay apart from the others."""
+    """Of plain or formatted text, without its phonetic guides. It keeps the marks of its runs."""
     texts = []
     for run in element:
         if run.tag.endswith("}t"):
             texts.append(run.text or "")
         elif run.tag.endswith("}r") and (text := run.findtext("{*}t")):
-            if run.find("{*}rPr/{*}vertAlign[@val='superscript']") is not None:
-                text = f"^{text}"
-            struck = run.find("{*}rPr/{*}strike")
-            texts.append(text if struck is None or struck.get("val") in ("0", "false") else f"~~{text}~~")
+            font = {each.tag.rpartition("}")[2]: each.get("val", "1") for each in run.iterfind("{*}rPr/*")}
+            is_struck = font.get("strike", "0") not in ("0", "false")
+            texts.append(
+                marked(text, *cell_marks(font.get("rFont", ""), font.get("vertAlign", ""), is_struck))
+            )
     return unescape("".join(texts))
+
+
+def _spelled(text: str, marks: Sequence[Mark | None]) -> str:
+    """`marks` are the cell's, which hold unless its runs have some of their own."""
+    if not has_marks(text):
+        text = marked(text, *marks)
+    return str([*spell(text)][-1]) if has_marks(text) else text

@@ -82,6 +82,14 @@ def test_a_body_is_read_in_the_encoding_that_its_label_means(reader, text, encod
     assert reader.read(mail, "a.eml").text == text
 
 
+def test_an_empty_page_gives_way_to_the_plain_body_and_an_empty_attachment_is_noted(reader):
+    found = reader.read(mail_of("See", "<html> </html>", bill_pdf=b"").as_bytes())
+    assert (found.text, found.notes) == (
+        HEADERS + "See\n\n[Attachment: bill.pdf]",
+        ["bill.pdf: the file is empty"],
+    )
+
+
 def test_addresses_that_break_the_rules_are_shown_as_written(reader):
     mail = "From: Berg, Ida <ida@>; (Büro\nTo: [all]\n\nGrüße"
     assert reader.read(mail.encode(), "a.eml").text == mail

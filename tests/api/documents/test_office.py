@@ -35,6 +35,10 @@ def field(settings):
         (run("10") + run("6", '<w:rStyle w:val="Derived"/>') + run("5"), "10^(6)5"),
         (run("10") + run("6", '<w:position w:val="8"/>'), "10^6"),
         (
+            run("10") + run("6", '<w:position w:val="3"/>') + run(" nudged", '<w:position w:val="3"/>'),
+            "10^6 nudged",
+        ),
+        (
             run("1") + run("st", RAISED) + run(" CO") + run("2", '<w:vertAlign w:val="subscript"/>'),
             "1st CO_2",
         ),
@@ -117,6 +121,27 @@ def test_a_docx_of_pictures_is_a_scan_and_other_pictures_are_noted(reader):
     assert reader.read(saved(document)).notes == ["pictures are left out"]
 
 
+@pytest.mark.parametrize(("first", "text"), [("\uf0fe", "[x] a\n\n[ ] b"), ("\uf0a7", "- a\n\n- b")])
+def test_bullets_that_are_boxes_are_shown_if_one_is_ticked(reader, first, text):
+    numbering = "".join(
+        f'<w:abstractNum w:abstractNumId="{at}"><w:lvl w:ilvl="0"><w:numFmt w:val="bullet"/>'
+        f'<w:lvlText w:val="{bullet}"/><w:rPr><w:rFonts w:ascii="Wingdings"/></w:rPr></w:lvl></w:abstractNum>'
+        f'<w:num w:numId="{at}"><w:abstractNumId w:val="{at}"/></w:num>'
+        for at, bullet in enumerate([first, "q"], start=1)
+    )
+    body = "".join(
+        f'<w:p><w:pPr><w:numPr><w:numId w:val="{at}"/></w:numPr></w:pPr>{run(word)}</w:p>'
+        for at, word in enumerate("ab", start=1)
+    )
+    assert reader.read(docx_of(body, numbering=numbering)).text == text
+
+
+def test_white_words_are_noted_unless_they_have_a_ground(reader):
+    for ground, notes in [("", 1), ('<w:shd w:fill="000000"/>', 0)]:
+        white = run("a", '<w:color w:val="FFFFFF"/>' + ground)
+        assert len(reader.read(docx_of(f"<w:p>{white}</w:p>")).notes) == notes
+
+
 def test_a_part_that_is_cut_short_fails_the_file(reader):
     with pytest.raises(RequestError, match="damaged"):
         reader.read(docx_of(f"<w:p>{run('Half')}</w:p><w:p>"))
@@ -127,6 +152,7 @@ def test_doc_marks_raised_and_struck_text_and_names_what_it_cannot_read(reader):
     assert "The sample held 10^6 cells of H2O and 10^(-12) g, bold words and italic." in found.text
     assert "Due in ~~60~~ 30 days. Notice thirty. Double ~~77~~" in found.text
     assert "| Total |  | 50 | 60 |" in found.text and found.text.endswith("Harbour office\n\nFoot 7")
+    assert "The claim is [ ] approved [x] rejected" in found.text
     assert [note.split()[0] for note in found.notes] == ["hidden", "pictures", "symbols,", "comments"]
 
 
@@ -145,6 +171,7 @@ def test_doc_marks_raised_and_struck_text_and_names_what_it_cannot_read(reader):
             "[ ] Yes",
         ),
         (r'{\field{\*\fldinst SYMBOL 168 \\f "Wingdings"}{\fldrslt}} No', "[ ] No"),
+        (r"10{\up4 6} CO{\dn 2}", "10^6 CO_2"),
         (r"{\header Office\par}Body", "Office\n\nBody"),
     ],
 )
@@ -166,7 +193,7 @@ def style(name, kind, settings):
 def test_odt(reader):
     styles = (
         style("up", "text", 'style:text-position="super 58%"')
-        + style("out", "text", 'style:text-line-through-style="solid"')
+        + style("out", "text", 'style:text-line-through-type="single"')
         + style("gone", "text", 'text:display="none"')
     )
     spans = "".join(
@@ -219,11 +246,19 @@ def test_sheets_keep_their_numbers_and_what_is_hidden_is_named(reader, kind):
     assert {
         'sheet 2: the hidden sheet "Hid" is left out',
         "sheet 1: hidden rows or columns are left out",
-    } < set(found.notes)
-    if kind == "xlsx":
-        assert all(cell in found.text for cell in ("| ~~60~~ |", "| =SUM(C2:C4) |", "| 10^6 |"))
-    else:
-        assert any("text in C4, A6 is read as plain" in note for note in found.notes)
+    } <= set(found.notes)
+    assert "| ~~60~~ |" in found.text and "| 10^6 |" in found.text
+    assert kind == "xls" or "| =SUM(C2:C4) |" in found.text
+
+
+def test_a_struck_cell_keeps_its_format_and_a_white_one_is_noted(reader):
+    book = openpyxl.Workbook()
+    book.active.append([datetime.date(2026, 4, 1), 0.07, "unseen"])
+    day, share, white = book.active[1]
+    day.font = share.font = openpyxl.styles.Font(strike=True)
+    share.number_format, white.font = "0%", openpyxl.styles.Font(color="FFFFFF")
+    found = reader.read(saved(book))
+    assert "| ~~2026-04-01~~ | ~~7%~~ |" in found.text and "white text" in found.notes[0]
 
 
 def test_ods(reader):
@@ -261,6 +296,16 @@ def test_slides_keep_their_numbers(reader):
     )
     assert found.notes == ["slide 2: a hidden slide is left out", "slide 3: pictures are left out"]
     assert str(found.place_at(found.text.index("End"))) == "slide 4"
+
+
+def test_a_slide_shows_its_ticked_bullets(reader):
+    deck = pptx.Presentation()
+    frame = deck.slides.add_slide(deck.slide_layouts[1]).placeholders[1].text_frame
+    frame.text = "Done\nOpen"
+    for paragraph, bullet in zip(frame.paragraphs, "☑☐", strict=True):
+        settings = paragraph._p.get_or_add_pPr()
+        settings.append(settings.makeelement(settings.tag.replace("pPr", "buChar"), char=bullet))
+    assert reader.read(saved(deck)).text.endswith("- [x] Done\n- [ ] Open")
 
 
 def test_odp(reader):

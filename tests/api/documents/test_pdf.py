@@ -1,4 +1,5 @@
 import io
+import math
 from contextlib import closing
 
 import pytest
@@ -11,6 +12,13 @@ from support.documents import picture, write_pdf
 from support.office import pdf_of, stream, typed
 
 PROSE = "words that fill a line of the column"
+
+
+def ring(x, y, radius):
+    points = [
+        (x + radius * math.cos(at * math.pi / 8), y + radius * math.sin(at * math.pi / 8)) for at in range(17)
+    ]
+    return b"%g %g m " % points[0] + b"".join(b"%g %g l " % point for point in points[1:])
 
 
 @pytest.mark.parametrize(
@@ -50,8 +58,46 @@ PROSE = "words that fill a line of the column"
             + b"80 699 9 9 re 146 699 9 9 re S 81 703 m 84 700 l 88 707 l S",
             "Yes [x] | No [ ]",
         ),
+        (
+            b"BT /F 10 Tf 50 700 Td [(10) -700 (cells)] TJ ET"
+            + b"\n"
+            + typed((50, 680, "Next"))
+            + typed((61.2, 704, "6"), size=7),
+            "10^6 cells\n\nNext",
+        ),
+        (
+            typed((50, 700, "a line of some prose"))
+            + typed((50, 688, "one"), (85.5, 688, "one"), (121, 688, "one")),
+            "a line of some prose\none one one",
+        ),
+        (
+            typed((66, 700, "Yes"), (66, 684, "No"))
+            + ring(55, 703, 5)
+            + b"f "
+            + b"52 703 m 54 701 l 58 706 l S "
+            + ring(55, 687, 5)
+            + b"S",
+            "[x] Yes\n[ ] No",
+        ),
+        (
+            typed((66, 700, "Yes"), (66, 684, "No"))
+            + ring(55, 703, 5)
+            + b"S "
+            + ring(55, 687, 5)
+            + b"S "
+            + ring(55, 687, 3)
+            + b"f",
+            "[ ] Yes\n[x] No",
+        ),
+        (typed((66, 700, "An icon")) + ring(55, 703, 5) + b"S " + ring(55, 703, 3) + b"f", "An icon"),
+        (
+            typed((50, 700, "Harbour office"), (200, 700, "May"))
+            + typed((50, 680, "a"), (80, 680, "b"), (50, 666, "1"), (80, 666, "2"))
+            + b"76 660 m 76 692 l S",
+            "Harbour office | May\n\n| a | b |\n| 1 | 2 |",
+        ),
     ],
-    ids=range(14),
+    ids=range(20),
 )
 def test_a_page_keeps_the_meaning_of_its_looks(reader, content, text):
     assert reader.read(pdf_of(content)).text == text
@@ -85,6 +131,12 @@ def test_columns_of_prose_are_read_one_after_the_other(reader):
     assert reader.read(pdf_of(typed(*lines))).text.split()[::9] == [
         f"{n}{row}" for n in "ab" for row in range(4)
     ]
+
+
+def test_a_table_above_columns_keeps_its_rows_in_order(reader):
+    cells = [(50, 780, "Item"), (150, 780, "Debit"), (250, 780, "Credit"), (50, 760, "Rope"), (250, 768, "5")]
+    lines = [(x, 700 - 12 * row, PROSE) for x in (50, 300) for row in range(4)]
+    assert "| Item | Debit | Credit |\n|  |  | 5 |\nRope" in reader.read(pdf_of(typed(*cells, *lines))).text
 
 
 @pytest.mark.parametrize("shown", [0, 90, 180, 270])

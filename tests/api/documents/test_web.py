@@ -62,11 +62,29 @@ def test_html_keeps_what_a_reader_sees(reader):
         ),
         ("<font face=Wingdings>þ</font> <math><mfrac><mn>1</mn><mn>4</mn></mfrac></math>", "[x] (1)/(4)"),
         (r"1. a_b * [c] \d", r"1. a_b * [c] \d"),
+        ('10<span style="position:relative;top:-.5em">5</span>', "10^5"),
+        (
+            "<style>@media screen{.a{display:none}} .b{font-size:0}</style>"
+            "Seen<i class=a>a</i><span class=b>b</span>"
+            '<span style="opacity:0">c</span><div style="max-height:0;overflow:hidden">d</div>'
+            '<p style="position:absolute;left:-9999px">e</p><div class=b><p style="font-size:9px">too</div>',
+            "Seen\n\ntoo",
+        ),
+        (
+            "<span role=checkbox aria-checked=true></span>Paid <ruby>漢<rp>(<rt>kan<rp>)</ruby>",
+            "[x] Paid 漢(kan)",
+        ),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_html_keeps_the_meaning_of_its_looks(reader, page, text):
     assert reader.read(page.encode(), "a.html").text == text
+
+
+def test_white_text_is_noted_unless_it_has_a_ground(reader):
+    page = '<table><tr><td bgcolor="{}"><span style="color:#FFF">a</span></table>'
+    notes = [reader.read(page.format(ground).encode(), "a.html").notes for ground in ("white", "navy")]
+    assert notes == [["white text is read, though it may not show"], []]
 
 
 def test_nesting_past_the_limit_is_refused(reader):

@@ -4,6 +4,7 @@ import tracemalloc
 import zipfile
 from datetime import date, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import openpyxl
 import pyarrow as pa
@@ -95,8 +96,8 @@ def test_a_bad_row_fails_alone_with_its_line(tmp_path):
         ("Report\n\nid;body\n1;a\n2;b\n3;a;b\n", "Its header reads 'id', 'body'"),
         ("text,text,city\n1,2,3\n", "2 columns named 'text'"),
         ("\n \n", "is empty"),
-        (b"PK\x03\x04", "no XLSX workbook"),
-        (b"\xd0\xcf\x11\xe0", "old workbook, or has a password"),
+        (b"PK\x03\x04", "no workbook"),
+        (b"\xd0\xcf\x11\xe0", "no workbook"),
     ],
 )
 def test_a_table_that_cannot_be_used_names_the_cause(tmp_path, data, message):
@@ -209,6 +210,12 @@ def test_a_sheet_reads_like_the_same_csv(tmp_path, caplog):
     assert asked(tmp_path, workbook(fill), "{text}", "a.xlsx", sheet="other") == ["elsewhere"]
     with pytest.raises(HaloqError, match="It has 'Cover', 'Tickets', 'Other'"):
         asked(tmp_path, workbook(fill), name="a.xlsx", sheet="Sums")
+
+
+def test_an_old_workbook_is_a_table_too(tmp_path):
+    data = (Path(__file__).parents[1] / "documents/samples/costs.xls").read_bytes()
+    rows = asked(tmp_path, data, "{item}: {price} {share} {day}", "a.xls")
+    assert (rows[0], rows[2]) == ("Rope: 1234.5 € 25% 2026-03-01", "Old: ~~60~~")
 
 
 def test_a_cell_reads_as_what_it_shows(tmp_path):

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime, time, timedelta
 from decimal import Decimal
 
-from openpyxl.styles.numbers import is_date_format, is_timedelta_format
+from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelta_format
 from openpyxl.utils.datetime import from_excel
 
+_FAR_EASTERN_DATES = {*range(27, 37), *range(50, 59)}  # built-in formats that openpyxl does not know
 _LITERAL = re.compile(r'"([^"]*+)"|\[\$([^\]-]*+)[^\]]*+\]|\[[^\]]*+\]|[_*].|\\(.)|([$€£¥₹])')
 
 
@@ -41,6 +42,11 @@ class NumberFormat:
         if self.unit or len(text) < self.least_digits:
             return f"{text.zfill(self.least_digits)} {self.unit}".strip(), "text"
         return text, "integer" if text.lstrip("-").isdigit() else "number"
+
+
+def built_in_code(number: int) -> str:
+    """Its currency is that of whoever opens the file."""
+    return "yyyy" if number in _FAR_EASTERN_DATES else BUILTIN_FORMATS.get(number, "").replace("$", "")
 
 
 def _moment(value: datetime | time | timedelta) -> tuple[str, str]:
