@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,11 +11,13 @@ from typing import Any, Protocol
 from haloq.api.wire.errors import HaloqError, RequestError
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_AZURE_URL = re.compile(r"(?:/openai)?(?:/v1|/deployments/[^/]+)?/([a-z/]+)(?:\?api-version=[\w-]+)?")
 
 
 def full_url(url: str) -> str:
-    """Azure leaves out the version."""
-    return f"/v1{url}" if f"/v1{url}" in ENDPOINTS else url
+    """Azure leaves out the version, or has a deployment's path and a query in its place."""
+    own = f"/v1/{match[1]}" if (match := _AZURE_URL.fullmatch(url)) else url
+    return own if own in ENDPOINTS else url
 
 
 class UnreadableSourceError(HaloqError):

@@ -142,8 +142,11 @@ def test_the_shared_requests_run(llama, name):
     assert re.search("Name a knot|I can't help", llama.tokenizer.decode(prepared.job.prompt))
 
 
-def test_azures_url_is_ours():
-    (request,) = JsonlSource.from_requests([{"custom_id": "a", "url": "/chat/completions", "body": {}}])
+@pytest.mark.parametrize("start", ["", "/openai/v1", "/openai/deployments/night-2"])
+@pytest.mark.parametrize("query", ["", "?api-version=2025-04-01-preview"])
+def test_azures_url_is_ours(start, query):
+    url = f"{start}/chat/completions{query}"
+    (request,) = JsonlSource.from_requests([{"custom_id": "a", "url": url, "body": {}}])
     assert request.url == CHAT_URL
 
 
