@@ -61,16 +61,23 @@ def whole_process(way, model, lines, threads):
         else:
             program = [sys.executable, "-P", "-c", ENGINE_ALONE]
             command = haloq.start(model, source, threads, program=program, **options)
-        engine, engine_seconds = None, 0
-        while command.process.poll() is None:
+        own, redis, redis_seconds = psutil.Process(command.process.pid), None, 0
+        # It is not reaped yet, so that its own time can be read to the end.
+        while not os.waitid(os.P_PID, own.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             time.sleep(0.02)
             with suppress(psutil.Error):
-                engine = engine or (way == "run" and command.engine())
-                engine_seconds = processor_seconds(engine) if engine else 0
+                if way == "run":
+                    redis = redis or next(filter(is_redis, own.children()), None)
+                    redis_seconds = processor_seconds(redis) if redis else 0
         seconds = time.perf_counter() - began
+        beside = processor_seconds(own) + redis_seconds if way == "run" else 0
         command.finish()
         used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-        return seconds, used, engine_seconds or used
+        return seconds, used, used - beside
+
+
+def is_redis(process):
+    return process.name().startswith(("redis", "valkey"))
 
 
 def through_a_worker(model, lines, threads):

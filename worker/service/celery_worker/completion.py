@@ -95,7 +95,8 @@ class Completions:
             self._skip_if_revoked(task)
             try:
                 batch_id = self._queue(task.request.id, request, priority)
-                self._name_any_obstacle(task, batch_id)
+                if not self._serves(request.body.get("model")):
+                    self._name_any_obstacle(task, batch_id)
                 self._work_on(task.request.id, batch_id, deadline)
                 self._skip_if_revoked(task)
                 if result := next(self._batches.results(batch_id), None):
@@ -125,6 +126,9 @@ class Completions:
         route = Router().route(request, 0) | {"payloads": list(packed.payloads)}
         self._batches.append(batch_id, 0, [Line(packed.record, packed.payloads, route)])
         return batch_id
+
+    def _serves(self, name: str | None) -> bool:
+        return not name or any(name in model.names for model in self._dispatcher.settings.models)
 
     def _name_any_obstacle(self, task: Task, batch_id: str) -> None:
         batch = self._batches.status(batch_id)
