@@ -90,7 +90,7 @@ def message_item(token: str, text: str, logprobs: list[Json]) -> Json:
 
 def call_item(token: str, number: int, call: Json) -> Json:
     names = {"type": "function_call", "id": f"fc_{token}{number}", "call_id": call["id"]}
-    return names | {"name": "", "arguments": ""} | call["function"] | {"status": "completed"}
+    return {**names, "name": "", "arguments": "", **call["function"], "status": "completed"}
 
 
 def as_completion(body: Json) -> Json:
