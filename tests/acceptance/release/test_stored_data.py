@@ -80,7 +80,7 @@ def test_a_half_finished_run_is_resumed_with_its_date(old_run, haloq, tmp_path):
         submitted_at = journal.unfinished_attempt().submitted_at
         first = next(journal.next_in_order())
     assert (first.custom_id, first.body["usage"]["completion_tokens"]) == ("r0", 400)
-    haloq(*arguments)
+    assert "another model, back end or build" in haloq(*arguments).stderr
     dates = [line["response"]["body"]["created"] for line in read_jsonl(tmp_path / "out.jsonl")]
     assert dates == [int(submitted_at)] * 6
 

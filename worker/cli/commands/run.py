@@ -84,6 +84,11 @@ class _Display:
 
     def show(self, state: "RunState") -> None:
         counts, worker, seconds_left = state.counts, state.worker, None
+        if state.is_outdated:
+            self._progress.note(
+                "note: the interrupted run had another model, back end or build of haloq, "
+                "so its answers are computed again"
+            )
         if state.reused and worker:
             self._progress.note(f"resuming: {state.reused:,} answers are reused", topic="resuming")
         if worker and worker.backend:

@@ -35,6 +35,7 @@ class RunState:
     total: int
     tally: Counter[str] = field(default_factory=Counter)  # of all finished lines, the reused ones too
     reused: int = 0
+    is_outdated: bool = False  # the interrupted attempt left answers, but under another fingerprint
     computed: int = 0  # lines that the worker finished in this attempt
     examples: dict[str, str] = field(default_factory=dict)  # the first message of each error code
     worker: Worker | None = None
@@ -99,6 +100,8 @@ class Attempt:
         record = AttemptRecord(
             batch_id, submitted_at, self._worker.fingerprint() or fingerprint(self._settings.engine)
         )
+        if earlier and earlier.fingerprint != record.fingerprint:
+            self._state.is_outdated = self._journal.has_answers()
         self._journal.begin(record)
         return record
 
