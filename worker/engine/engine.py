@@ -14,7 +14,7 @@ from haloq.worker.engine.job import Job, Outcome
 from haloq.worker.engine.job_table import JobTable, rows_of
 from haloq.worker.engine.prompt_progress import PromptProgress
 from haloq.worker.engine.sampler import Sampler
-from haloq.worker.engine.scheduler import Scheduler, Step
+from haloq.worker.engine.scheduler import ScheduledStep, Scheduler
 from haloq.worker.engine.sequence import Tokens
 from haloq.worker.files.held import HeldFiles
 from haloq.worker.layers.batch import Chunk
@@ -73,7 +73,7 @@ class Engine:
             time.sleep(_PAUSED_SECONDS)
         return self._job_table.take_outcomes()
 
-    def _run(self, step: Step, model: Model[Any]) -> None:
+    def _run(self, step: ScheduledStep, model: Model[Any]) -> None:
         meter, prompt_tokens = (
             StepMeter(self.counters, step.is_sweep),
             sum(chunk.prompt_tokens for chunk in step.chunks),
@@ -102,7 +102,7 @@ class Engine:
         self.counters.cached_tokens += sum(chunk.cached_tokens for chunk in done)
         meter.finish(sum(chunk.prompt_tokens for chunk in done))
 
-    def _run_nested_steps(self, sweep: Step) -> None:
+    def _run_nested_steps(self, sweep: ScheduledStep) -> None:
         if not self._nested_steps or self._footprint.streaming:
             return
         model, rows, sequences = self._nested_steps

@@ -11,7 +11,7 @@ from haloq.worker.engine.checkpoints import Checkpoints
 from haloq.worker.engine.job import Job, Outcome
 from haloq.worker.engine.sampler import PromptRow, Row
 from haloq.worker.engine.sampling import Drawn
-from haloq.worker.engine.scheduler import ScheduledChunk, Step
+from haloq.worker.engine.scheduler import ScheduledChunk, ScheduledStep
 from haloq.worker.engine.sequence import Sequence
 from haloq.worker.layers.batch import Tile
 from haloq.worker.layers.image import Image
@@ -51,7 +51,7 @@ class JobTable:
         self._release([])
 
     @contextmanager
-    def running(self, step: Step) -> Iterator[None]:
+    def running(self, step: ScheduledStep) -> Iterator[None]:
         """If the step is broken off, states that it has half written are dropped, and their work waits."""
         own = {chunk.sequence: chunk for chunk in step.chunks}
         paused = self.in_step  # the sweep, if this is a nested step

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from haloq.worker.engine.job_table import JobTable
-from haloq.worker.engine.scheduler import ScheduledChunk, Step
+from haloq.worker.engine.scheduler import ScheduledChunk, ScheduledStep
 from haloq.worker.memory.counters import Counters
 
 
@@ -15,7 +15,7 @@ class PromptProgress:
         self._tokens_before = 0
 
     @contextmanager
-    def following(self, step: Step) -> Iterator[None]:
+    def following(self, step: ScheduledStep) -> Iterator[None]:
         self._chunks, self._tokens_before = step.chunks, self._counters.prefill_tokens
         try:
             yield

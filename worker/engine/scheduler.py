@@ -37,7 +37,7 @@ class ScheduledChunk(Chunk):
 
 
 @dataclass(frozen=True)
-class Step:
+class ScheduledStep:
     chunks: list[ScheduledChunk]
     is_sweep: bool
 
@@ -54,7 +54,7 @@ class Scheduler:
         self.turns = Turns()
         self._left_live_prompts = False
 
-    def next_step(self) -> Step | None:
+    def next_step(self) -> ScheduledStep | None:
         ready = [sequence for sequence in self.admission.running if sequence.state]
         live = [sequence for sequence in ready if sequence.job.live]
         if len(live) in (0, len(ready)):
@@ -71,14 +71,16 @@ class Scheduler:
         if not answering:
             self._tokens_ahead_of_answers = self._steps_owed = 0
         if prompts and not (answering and self._decode_first(len(answering), prompts)):
-            step = Step(self._fill_sweep(prompts, self.sweep_tokens), is_sweep=True)
+            step = ScheduledStep(self._fill_sweep(prompts, self.sweep_tokens), is_sweep=True)
             self._note_sweep(step, len(answering))
         else:
             self._tokens_ahead_of_answers, self._steps_owed = 0, max(0, self._steps_owed - 1)
             step = _decode_step([*answering, *_by_phase(live)[0]][: self.admission.max_sequences])
         return self._with_pages(step)
 
-    def next_nested_step(self, sweep: Step, rows: int, sequences: int, with_images: bool) -> Step | None:
+    def next_nested_step(
+        self, sweep: ScheduledStep, rows: int, sequences: int, with_images: bool
+    ) -> ScheduledStep | None:
         """A step of live calls, of at most this size, for which a running sweep should pause."""
         live = [
             sequence
@@ -102,18 +104,20 @@ class Scheduler:
     def _is_resident(self) -> bool:
         return self.sweep_cost_in_steps <= 1
 
-    def _live_step(self, live: list[Sequence], riders: list[Sequence], rows: int, sequences: int) -> Step:
+    def _live_step(
+        self, live: list[Sequence], riders: list[Sequence], rows: int, sequences: int
+    ) -> ScheduledStep:
         answering, prompts = _by_phase(live)
         # After a sweep that left its prompts unfinished, the answers have a step.
         if prompts and not (answering and self._left_live_prompts):
             chunks = self._fill_sweep(prompts[:sequences], rows)
             self._left_live_prompts = any(chunk.stop < chunk.horizon for chunk in chunks)
-            return Step(chunks, is_sweep=True)
+            return ScheduledStep(chunks, is_sweep=True)
         self._left_live_prompts = False
         answering.sort(key=lambda sequence: len(sequence.choice.tokens))  # so that too many take turns
         return _decode_step([*answering, *riders][:sequences])
 
-    def _with_pages(self, step: Step) -> Step:
+    def _with_pages(self, step: ScheduledStep) -> ScheduledStep:
         for chunk in step.chunks:
             self.admission.pool.grow(chunk.state, chunk.stop)
         return step
@@ -136,7 +140,7 @@ class Scheduler:
         # Right after a sweep, what is left over is finished before any answer starts.
         return not self._tokens_ahead_of_answers and self._steps_wasted < self.sweep_cost_in_steps
 
-    def _note_sweep(self, step: Step, answering: int) -> None:
+    def _note_sweep(self, step: ScheduledStep, answering: int) -> None:
         self._steps_wasted = 0
         self._tokens_ahead_of_answers += sum(chunk.stop - chunk.start for chunk in step.chunks)
         if answering and self._tokens_ahead_of_answers >= _SWEEPS_BEFORE_DECODE * self.sweep_tokens:
@@ -171,7 +175,7 @@ def _by_phase(sequences: list[Sequence]) -> tuple[list[Sequence], list[Sequence]
     return answering, [sequence for sequence in sequences if sequence.tokens_to_compute > 1]
 
 
-def _decode_step(answering: list[Sequence]) -> Step:
-    return Step(
+def _decode_step(answering: list[Sequence]) -> ScheduledStep:
+    return ScheduledStep(
         [ScheduledChunk(each, len(each.tokens), len(each.tokens)) for each in answering], is_sweep=False
     )
