@@ -67,7 +67,7 @@ class CompressedAttention(Transform):
     def __call__(self, step: Step, out: Tensor, x: Tensor) -> None:
         backend, size, rotation = step.backend, self.recent.width, self._rotation(step)
         entry, latent = step.project_all(x, "attn_kv", "attn_q_a")
-        window = self._store(step, x, entry, rotation)
+        window, ranges = self._store(step, x, entry, rotation)
         step.norm(latent, "attn_q_a_norm")
         if self.indexer:
             with step.scope():
@@ -77,7 +77,7 @@ class CompressedAttention(Transform):
             backend.rms_norm(each := queries.reshape(size), each, None, step.epsilon)
         rotation.apply(queries, size)
         heads = step.take(queries.width)
-        backend.sparse_attention(heads, queries, step.weights["attn_sinks"], *window, *entries)
+        backend.sparse_attention(heads, queries, step.weights["attn_sinks"], window, ranges, *entries)
         rotation.undo(heads, size)
         if self.rounded and step.packed:  # the queries are spent, and lend their room
             each = heads.reshape(size)
