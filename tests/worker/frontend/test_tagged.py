@@ -254,4 +254,5 @@ def test_published_vocabularies_give_llama_cpps_tokens(name):
     path = peer_path(f"src/models/ggml-vocab-{name}.gguf")
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     tokenizer, lines = Tokenizer(open_gguf(path)), path.with_suffix(".gguf.out").read_text().split("\n")[:-1]
-    assert [tokenizer.encode(text) for text in texts] == [list(map(int, line.split())) for line in lines]
+    # Unlike Qwen's own tokenizers, llama.cpp does not compose accents first.
+    assert list(map(tokenizer.encode_verbatim, texts)) == [list(map(int, line.split())) for line in lines]
