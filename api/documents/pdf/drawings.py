@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -22,11 +22,11 @@ _CELL = 8  # points in a cell of the indexes
 
 
 class _Cover(NamedTuple):
-    """A filled rectangle."""
+    """A filled rectangle, or a picture."""
 
     box: Box
     order: int  # of drawing
-    shade: int
+    shade: int | None
 
 
 class Drawings:
@@ -38,6 +38,7 @@ class Drawings:
         self._walls: dict[int, list[Box]] = defaultdict(list)  # vertical ones, by place
         self._squares: list[Box] = []
         self._marks: list[Box] = []
+        self._blots: list[Box] = []
         self._rounded: dict[Box, bool] = {}  # boxes and buttons, and whether each has a tick or a dot
         self._has_tick = False
         self._covers: dict[int, list[_Cover]] = defaultdict(list)  # by height
@@ -55,6 +56,7 @@ class Drawings:
             self.is_blank = False
             if kind == raw.FPDF_PAGEOBJ_IMAGE:
                 self.picture_area += abs(matrix.a * matrix.d - matrix.b * matrix.c)
+                self._add_cover(_Cover(Box(*matrix.on_rect(0, 0, 1, 1)), len(self._text_order), None))
             elif kind == raw.FPDF_PAGEOBJ_PATH:
                 self._add_path(item, matrix)
 
@@ -73,19 +75,34 @@ class Drawings:
         return any(left <= wall.left <= right and wall.bottom < y < wall.top for wall in walls)
 
     def may_conceal(self, box: Box, owner: int, shade: int) -> bool:
-        """Whether text has the colour of the paper or of a rectangle, or a rectangle is drawn over it."""
+        """Whether text has the colour of the paper or of a rectangle, or something is drawn over it."""
         if WHITE - shade < _LIKE_SHADES:
             return True
         for cover in self._covers.get(int((box.bottom + box.top) // (2 * _CELL)), ()):
             is_over = cover.order > self._text_order.get(owner, cover.order)
-            if (is_over or abs(cover.shade - shade) < _LIKE_SHADES) and cover.box.holds_middle_of(box):
+            is_alike = cover.shade is not None and abs(cover.shade - shade) < _LIKE_SHADES
+            if (is_over or is_alike) and cover.box.holds_middle_of(box):
                 return True
         return False
 
-    def check_boxes(self) -> list[tuple[Box, bool]]:
-        """As a form has them once it is printed. Without a tick among them, squares may be anything."""
-        squares, marks = dict.fromkeys(self._squares[:500]), self._marks[:500]
-        boxes = [(box, any(_lies_in(mark, box) for mark in marks)) for box in squares]
+    def squares(self) -> list[Box]:
+        return list(dict.fromkeys(self._squares[:500]))
+
+    def check_boxes(self, typed: Collection[Box]) -> list[tuple[Box, bool]]:
+        """As a form has them once it is printed. Without a tick among them, squares may be anything.
+
+        `typed` are the squares that hold a tick as text.
+        """
+        marks, blots = self._marks[:500], self._blots[:500]
+        boxes = [
+            (
+                box,
+                box in typed
+                or any(_lies_in(mark, box) for mark in marks)
+                or any(_lies_in(blot, box) and blot.width < 0.85 * box.width for blot in blots),
+            )
+            for box in self.squares()
+        ]
         controls = self._controls()
         boxes = [pair for pair in boxes if not any(box.holds_middle_of(pair[0]) for box, _ in controls)]
         return controls + (boxes if any(ticked for _, ticked in boxes) else [])
@@ -116,8 +133,12 @@ class Drawings:
             elif any(min(edge.width, edge.height) > 0.5 for edge in edges):
                 self.curves += len(points)
                 self._marks += [box] if is_small else []
+                if len(points) == 2 and 2 * box.height < box.width and box.height < _MOST_BOX / 2:
+                    self._add_edge(box)  # a slanting stroke through a value
             elif stroke.value and is_small and box.width >= _LEAST_BOX and abs(box.width - box.height) < 1.5:
                 self._squares.append(box)
+            elif is_small and fill.value and not stroke.value and shade_of(path) < WHITE / 2:
+                self._blots.append(box)
             elif stroke.value:
                 for edge in edges:
                     self._add_edge(edge)

@@ -34,6 +34,7 @@ from haloq.api.documents.pdf.phrases import Phrase, read_phrases
 _THIN_LAYERS = ((0.25, 100), (0.6, 600))
 _LEAST_PICTURE, _LEAST_SCAN = 0.001, 0.1  # of the page
 _FIGURE_POINTS = 200
+_TICKS = "xX\xd7✓✔✕✖✗✘●■•\uf0fb\uf0fc"
 _WORD = re.compile(r"\W{0,2}(?:[^\W\d_]{2,}(?:\W[^\W\d_]+)*|[aAI]|\d[\d.,:/-]*[a-z]{0,3})\W{0,2}")
 
 
@@ -105,7 +106,9 @@ def _length(glyphs: Sequence[Glyph]) -> int:
 def _text(
     page: pypdfium2.PdfPage, glyphs: Glyphs, seen: Sequence[Glyph], drawings: Drawings
 ) -> tuple[str, list[Note]]:
-    added = [Phrase.in_box(tick(ticked), box) for box, ticked in drawings.check_boxes()]
+    typed = _typed_ticks(seen, drawings.squares())
+    seen = [glyph for glyph in seen if glyph not in typed.values()] if typed else seen
+    added = [Phrase.in_box(tick(ticked), box) for box, ticked in drawings.check_boxes(typed)]
     notes = []
     for item in read_annotations(page, glyphs.quarters):
         if isinstance(item, Phrase):
@@ -117,6 +120,15 @@ def _text(
     slanted = [letter for glyph in glyphs.slanted for letter in glyph.letters()]
     text = f"{page_text(read_phrases(seen, drawings), added)}\n\n{_in_drawn_order(slanted)}".strip()
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), notes
+
+
+def _typed_ticks(glyphs: Sequence[Glyph], squares: Sequence[Box]) -> dict[Box, Glyph]:
+    """By their square. Where squares of that size hold other letters, an X is a letter too."""
+    letters = [glyph for glyph in glyphs if len(glyph.text) == 1] if squares else []
+    held = {square: glyph for square in squares for glyph in letters if square.holds_middle_of(glyph.box)}
+    ticks = {square: glyph for square, glyph in held.items() if glyph.text in _TICKS}
+    lettered = {round(square.width) for square in held.keys() - ticks.keys()}
+    return {square: glyph for square, glyph in ticks.items() if round(square.width) not in lettered}
 
 
 def _in_drawn_order(glyphs: Sequence[Glyph]) -> str:
@@ -134,7 +146,8 @@ def _doubt(text: str, is_ocr: bool, pictured: float, drawings: Drawings) -> Note
     if text.count(UNKNOWN) > len(text) / 4:
         return Note("the text cannot be decoded, so only the page's image can be read")
     words = text.replace("|", " ").split()
-    if is_ocr and sum(bool(_WORD.fullmatch(word[:40])) for word in words) < 0.7 * len(words):
+    least_legible = 0.7 if is_ocr else 0.5 if pictured >= _THIN_LAYERS[-1][0] else 0
+    if least_legible and sum(bool(_WORD.fullmatch(word[:40])) for word in words) < least_legible * len(words):
         return Note("a scan under a garbled layer of OCR text")
     outlined = drawings.curves > 10 * _FIGURE_POINTS and len(text) <= _THIN_LAYERS[-1][1]
     if outlined or any(pictured >= share and len(text) <= most for share, most in _THIN_LAYERS):

@@ -12,6 +12,7 @@ from support.documents import picture, write_pdf
 from support.office import pdf_of, stream, typed
 
 PROSE = "words that fill a line of the column"
+BOXES = b"50 699 9 9 re 50 683 9 9 re S "
 
 
 def ring(x, y, radius):
@@ -96,8 +97,12 @@ def ring(x, y, radius):
             + b"76 660 m 76 692 l S",
             "Harbour office | May\n\n| a | b |\n| 1 | 2 |",
         ),
+        (typed((66, 700, "Yes"), (66, 684, "No"), (51, 684, "X")) + BOXES, "[ ] Yes\n[x] No"),
+        (typed((66, 700, "Yes"), (66, 684, "No")) + BOXES + b"52 701 5 5 re f", "[x] Yes\n[ ] No"),
+        (typed((51, 700, "A"), (51, 684, "X")) + BOXES, "A\nX"),
+        (typed((50, 700, "60 30")) + b"49 701 m 62 706 l S", "~~60~~ 30"),
     ],
-    ids=range(20),
+    ids=range(24),
 )
 def test_a_page_keeps_the_meaning_of_its_looks(reader, content, text):
     assert reader.read(pdf_of(content)).text == text
@@ -210,13 +215,17 @@ def test_scans_go_as_images_and_are_named(reader, tmp_path):
 @pytest.mark.parametrize(
     ("words", "images", "note"), [("Well read words. ", 0, "OCR text that"), ("l K ,, iI1 ~~ ", 1, "garbled")]
 )
-def test_an_ocr_layer_is_named_and_a_garbled_one_gets_its_image(reader, words, images, note):
+@pytest.mark.parametrize("lies_beneath", [False, True])
+def test_an_ocr_layer_is_named_and_a_garbled_one_gets_its_image(reader, words, images, note, lies_beneath):
     pdf = FPDF()
     pdf.set_font("helvetica")
     pdf.add_page()
+    if lies_beneath:
+        pdf.multi_cell(0, text=words * 60)
     pdf.image(picture("A"), 0, 0, pdf.w, pdf.h)
-    pdf.text_mode = "INVISIBLE"
-    pdf.multi_cell(0, text=words * 60)
+    if not lies_beneath:
+        pdf.text_mode = "INVISIBLE"
+        pdf.multi_cell(0, text=words * 60)
     found = reader.read(bytes(pdf.output()))
     assert words in found.text and len(found.image_places) == images and note in found.notes[0]
 
