@@ -68,12 +68,13 @@ class Batch:
             "-c",
             context,
         ]
-        command += ["-npp", self.prompt_tokens, "-ntg", self.output_tokens, "-npl", self.sequences]
+        command += ["-ntg", self.output_tokens, "-npl", self.sequences]
         command += ["--output-format", "jsonl", *settings]
         if self.cap_bytes:
             command.append("--no-repack")  # a repacked copy cannot be paged out
-        for _ in range(ATTEMPTS):
-            for line in self._run(command, model).splitlines():
+        for attempt in range(ATTEMPTS):
+            prompts = f"{self.prompt_tokens}{',1' * attempt}"  # short runs after it give that thread time
+            for line in self._run([*command, "-npp", prompts], model).splitlines():
                 if line.startswith("{"):
                     result = json.loads(line)
                     return self._rates(result["speed_pp"], result["speed_tg"])
