@@ -21,12 +21,14 @@ from haloq.api.documents.notation import (
     table,
     tick,
 )
-from haloq.api.documents.web.styles import Style, hides, styles_of
+from haloq.api.documents.web.styles import Style, added_text, hides, stands_apart, styles_of
 
 MAX_NESTING = 500
 MAX_TABLE_CELLS = 4_000_000
 # Until the end these stand for breaks, which run together, and for white space, which must not.
 _LINE, _PARAGRAPH, _SPACE, _NEWLINE = "\ufde0\ufde1\ufde2\ufde3"
+_EDGE = "\ufde4"  # of a box in a line: a space, unless what follows belongs to the word before
+_JOINED = re.compile(f"{_EDGE}++(?=[.,:;!?)%{Mark.RAISED.value[0]}{Mark.LOWERED.value[0]}])|({_EDGE}++)")
 _BREAKS = {
     tag: between
     for between, tags in (
@@ -87,7 +89,12 @@ class _Writer:
     def inside(self, node: LexborNode, depth: int) -> str:
         if depth > MAX_NESTING:
             raise too_large(f"the page nests its elements more than {MAX_NESTING} deep")
-        return "".join([self._node(child, depth + 1) for child in node.iter(include_text=True)])
+        text = "".join([self._node(child, depth + 1) for child in node.iter(include_text=True)])
+        if not (style := self._styles.get(node.mem_id)):
+            return text
+        if "counter" in style.get("before content", "") and node.tag != "li":
+            self.notes[Note("numbers that the page's styles count, as for headings, are left out")] = None
+        return _words(added_text(style, "before")) + text + _words(added_text(style, "after"))
 
     def _node(self, node: LexborNode, depth: int) -> str:
         if node.is_text_node:
@@ -103,7 +110,8 @@ class _Writer:
         for mark in _marks(node, style) if style else ():
             text = re.sub(f"[^{_LINE}{_PARAGRAPH}{_NEWLINE}]+", marked(r"\g<0>", mark), text)
         own = _LINE if style.get("display", "").startswith(("block", "flex", "grid")) else ""
-        around = _BREAKS.get(tag, own) or (" " if style.get("display", "").startswith("table-cell") else "")
+        parent = self._styles.get(node.parent.mem_id, {}) if node.parent else {}
+        around = _BREAKS.get(tag, own) or (_EDGE if tag == "button" or stands_apart(style, parent) else "")
         return around + text + around
 
     def _is_hidden(self, node: LexborNode) -> bool:
@@ -256,4 +264,5 @@ def _finished(text: str) -> str:
         lines = max(2 * (_PARAGRAPH in run[0]), _LINE in run[0], min(2, run[0].count(_NEWLINE)))
         return "\n" * lines or " "
 
+    text = _JOINED.sub(lambda edge: " " if edge[1] else "", text)
     return re.sub(f"[ {_LINE}{_PARAGRAPH}{_NEWLINE}]+", as_white_space, text).strip()

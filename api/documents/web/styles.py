@@ -15,33 +15,40 @@ _DEFAULTS = {
 }
 _PROPERTY = re.compile(
     r"(?<![\w-])(display|visibility|vertical-align|text-decoration|font-family|list-style|font-size|opacity"
-    r"|position|top|bottom|left|max-height|overflow|color|background)(?:-line|-type|-color|-image)?\s*:([^;]*)",
+    r"|position|top|bottom|left|max-height|overflow|color|background|float|content"
+    r"|(?:margin|padding)(?:-left|-right)?)(?:-line|-type|-color|-image)?\s*:([^;]*)",
     re.IGNORECASE,
 )
 
 _ANY_SCREEN = re.compile(r"@media\s+(only\s+)?(screen|all)(\s*,\s*\w+)*", re.IGNORECASE)
 _ZERO = re.compile(r"0*\.?0+[a-z%]*(\s*!.*)?")
 _FAR_OFF = re.compile(r"-\d{3,}")
+_WIDE = re.compile(r"(?<![\d.-])(([3-9]|[1-9]\d+)(\.\d+)?p[xt]|([1-9][\d.]*|0?\.[2-9]\d*)r?em)")
+_PSEUDO = re.compile(r"::?(?=(?:before|after)$)")
+_STRING = re.compile(r"""(?<!\()(["'])(.*?)\1""")
+_ESCAPE = re.compile(r"\\([0-9a-fA-F]{1,5}) ?")
 
-Style = dict[str, str]
+Style = dict[str, str]  # a property of `::before` is named as in `before content`
 
 
 def styles_of(page: LexborHTMLParser, linked: str) -> dict[int, Style]:
     """By element. It is the cascade in short: importance, then specificity, then order."""
     stylesheet = "\n".join([linked, *(node.text() for node in page.css("style"))])
-    found: list[tuple[tuple[int, ...], list[LexborNode], str]] = [
-        ((), page.css(selector), text) for selector, text in _DEFAULTS.items()
+    found: list[tuple[tuple[int, ...], list[LexborNode], str, str]] = [
+        ((), page.css(selector), "", text) for selector, text in _DEFAULTS.items()
     ]
     for selectors, declarations in _rules(stylesheet):
         for selector in selectors.split(",") if _PROPERTY.search(declarations) else ():
             with suppress(SelectolaxError):
                 weight = (0, selector.count("#"), sum(map(selector.count, ".:[")))
-                found.append((weight, page.css(selector), declarations))
-    found += [((0,), [node], f"font-family: {node.attrs['face']}") for node in page.css("font[face]")]
-    found += [((1,), [node], node.attrs.get("style") or "") for node in page.css("[style]")]
+                owner, *pseudo = _PSEUDO.split(selector.strip())
+                found.append((weight, page.css(owner), "".join(pseudo), declarations))
+    found += [((0,), [node], "", f"font-family: {node.attrs['face']}") for node in page.css("font[face]")]
+    found += [((1,), [node], "", node.attrs.get("style") or "") for node in page.css("[style]")]
     styles: dict[int, Style] = {}
-    for _, nodes, declarations in sorted(found, key=lambda rule: rule[0]):
-        for name, value in _PROPERTY.findall(declarations.lower()):
+    for _, nodes, side, declarations in sorted(found, key=lambda rule: rule[0]):
+        for written, text in _PROPERTY.findall(declarations):
+            name, value = f"{side} {written.lower()}".strip(), text if written == "content" else text.lower()
             for style in (styles.setdefault(node.mem_id, {}) for node in nodes):
                 if "!" in value or "!" not in style.get(name, ""):
                     style[name] = value.strip()
@@ -59,6 +66,26 @@ def hides(style: Style, node: LexborNode) -> bool:
     # Layouts give these to a frame, whose children have sizes of their own or are faded in.
     is_nil = any(_ZERO.fullmatch(style.get(name, "")) for name in ("font-size", "opacity"))
     return is_nil and node.tag in ("span", "font", "div", "p") and next(node.iter(), None) is None
+
+
+def stands_apart(style: Style, parent: Style) -> bool:
+    """Whether an element is a box of its own in its line, or keeps a distance from its neighbours."""
+    return (
+        style.get("display", "").startswith(("inline-", "table-cell"))
+        or style.get("float", "").startswith(("left", "right"))
+        or style.get("position", "").startswith("absolute")
+        or parent.get("display", "").removeprefix("inline-").startswith(("flex", "grid"))
+        or any(name.startswith(("margin", "padding")) and _WIDE.search(style[name]) for name in style)
+    )
+
+
+def added_text(style: Style, side: str) -> str:
+    """What the stylesheet writes `before` or `after` an element, such as a minus sign or a tick."""
+    if "none" in style.get(f"{side} display", "") or "hidden" in style.get(f"{side} visibility", ""):
+        return ""
+    content = style.get(f"{side} content", "")
+    strings = "" if "counter" in content else "".join(text for _, text in _STRING.findall(content))
+    return _ESCAPE.sub(lambda code: chr(int(code[1], 16)), strings).encode(errors="replace").decode()
 
 
 def _rules(stylesheet: str) -> Iterator[tuple[str, str]]:

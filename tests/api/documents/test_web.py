@@ -74,8 +74,20 @@ def test_html_keeps_what_a_reader_sees(reader):
             "<span role=checkbox aria-checked=true></span>Paid <ruby>漢<rp>(<rt>kan<rp>)</ruby>",
             "[x] Paid 漢(kan)",
         ),
+        (
+            "<style>.row{display:flex} .r{float:right} .w{display:inline-block} .m{margin-left:1em}</style>"
+            "<p class=row><b>12</b><b>34</b><p>Qty 3<b class=r>40</b><p><b class=w>5</b><b class=w>6</b>, "
+            "7<b class=m>8</b><button>9</button><p class=row><b>$19</b><sup>99</sup><p>20<span>27</span>",
+            "12 34\n\nQty 3 40\n\n5 6, 7 8 9\n\n$19^99\n\n2027",
+        ),
+        (
+            '<style>.n::before{content:"-"} .n:after{content:" EUR"} .t::before{content:"\\2611  "}'
+            'p:after{content:".";visibility:hidden} i:before{content:url("a.png");display:none}</style>'
+            "<p><b class=n>40</b><p class=t><i>Paid</i>",
+            "-40 EUR\n\n☑ Paid",
+        ),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_html_keeps_the_meaning_of_its_looks(reader, page, text):
     assert reader.read(page.encode(), "a.html").text == text
@@ -85,6 +97,11 @@ def test_white_text_is_noted_unless_it_has_a_ground(reader):
     page = '<table><tr><td bgcolor="{}"><span style="color:#FFF">a</span></table>'
     notes = [reader.read(page.format(ground).encode(), "a.html").notes for ground in ("white", "navy")]
     assert notes == [["white text is read, though it may not show"], []]
+
+
+def test_numbers_that_styles_count_are_noted(reader):
+    found = reader.read(b'<style>h2:before{content:counter(clause) ". "}</style><h2>Rent</h2>', "a.html")
+    assert found.text == "## Rent" and "numbers that the page's styles count" in found.notes[0]
 
 
 def test_nesting_past_the_limit_is_refused(reader):
