@@ -63,6 +63,9 @@ class Drawings:
     def add_rule(self, rule: Box) -> None:
         self._rules[int(rule.bottom // _CELL)].append(rule)
 
+    def remove_rule(self, rule: Box) -> None:
+        self._rules[int(rule.bottom // _CELL)].remove(rule)
+
     def rules_between(self, bottom: float, top: float) -> list[Box]:
         cells = range(int(bottom // _CELL), int(top // _CELL) + 1)[:8]
         return [rule for cell in cells for rule in self._rules.get(cell, ()) if bottom < rule.bottom < top]

@@ -4,8 +4,8 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import groupby, takewhile
 
 from haloq.api.documents.notation import Mark, marked
 from haloq.api.documents.pdf.drawings import Drawings
@@ -18,6 +18,7 @@ _WORD_GAP = 0.2
 _LONGEST_EXPONENT = 16
 _BAND = 16  # points in a band of the index of runs
 _MOST_HOSTS = 50
+_LONGEST_FRACTION = 40
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Phrase:
 def read_phrases(glyphs: Sequence[Glyph], drawings: Drawings) -> Iterator[Phrase]:
     bands: dict[int, list[list[Glyph]]] = defaultdict(list)
     runs = []
-    for run, after_rule in _runs(glyphs, drawings):
+    for run, after_rule in _runs(_with_fractions(glyphs, drawings), drawings):
         band = int(run[0].baseline // _BAND)
         if not any(
             _fill_gap(host, run) for at in (band - 1, band, band + 1) for host in bands[at][-_MOST_HOSTS:]
@@ -46,6 +47,38 @@ def read_phrases(glyphs: Sequence[Glyph], drawings: Drawings) -> Iterator[Phrase
             runs.append((run, after_rule))
             bands[band].append(run)
     return (_phrase(run, drawings, after_rule) for run, after_rule in runs)
+
+
+def _with_fractions(glyphs: Sequence[Glyph], drawings: Drawings) -> list[Glyph]:
+    """Each becomes one glyph. Its bar would otherwise pass for a stroke through an exponent."""
+    joined, at = list(glyphs[:1]), 1
+    while at < len(glyphs):
+        lead, glyph, count = joined[-1], glyphs[at], 1
+        if 0.2 * lead.size < glyph.baseline - lead.baseline < 1.2 * lead.size:
+            glyph, count = _fraction(lead, glyphs[at : at + _LONGEST_FRACTION], drawings) or (glyph, 1)
+        joined.append(glyph)
+        at += count
+        if count > 1 and at < len(glyphs):
+            glyphs[at].spaced |= glyphs[at].text[:1].isalnum()
+    return joined
+
+
+def _fraction(lead: Glyph, rest: Sequence[Glyph], drawings: Drawings) -> tuple[Glyph, int] | None:
+    """Its bar goes on from the middle of the glyph before it. With the number of glyphs that it takes."""
+    for bar in drawings.rules_between(lead.baseline + 0.1 * lead.size, lead.baseline + 0.5 * lead.size):
+        if not -0.1 * lead.size < bar.left - lead.box.right < CELL_GAP * lead.size:
+            continue
+        room = bar._replace(bottom=bar.bottom - 1.2 * lead.size, top=bar.top + 1.2 * lead.size)
+        stack = list(takewhile(room.holds_middle_of, (glyph.box for glyph in rest)))
+        over = [glyph for glyph in rest[: len(stack)] if glyph.baseline > bar.top]
+        under = [glyph for glyph in rest[: len(stack)] if glyph.baseline <= bar.top]
+        if over and under and all(glyph.baseline < lead.baseline for glyph in under):
+            texts = (_phrase(part, drawings, False).text for part in (over, under))
+            text = "/".join(each if each.isalnum() else f"({each})" for each in texts)
+            box = lead.box._replace(left=bar.left, right=bar.right)
+            drawings.remove_rule(bar)
+            return replace(lead, text=text, box=box, spaced=True, edges=None), len(stack)
+    return None
 
 
 def _fill_gap(host: list[Glyph], run: list[Glyph]) -> bool:

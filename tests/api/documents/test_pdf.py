@@ -101,8 +101,19 @@ def ring(x, y, radius):
         (typed((66, 700, "Yes"), (66, 684, "No")) + BOXES + b"52 701 5 5 re f", "[x] Yes\n[ ] No"),
         (typed((51, 700, "A"), (51, 684, "X")) + BOXES, "A\nX"),
         (typed((50, 700, "60 30")) + b"49 701 m 62 706 l S", "~~60~~ 30"),
+        (
+            typed((50, 700, "2"))
+            + typed((58, 705, "1"), (58, 696, "4"), size=7)
+            + typed((66, 700, "kg"))
+            + b"57 703 m 63 703 l S",
+            "2 1/4 kg",
+        ),
+        (
+            typed((50, 700, "x ="), (68, 706, "a+b"), (74, 693, "12")) + b"67 703 m 87 703 l S",
+            "x = (a+b)/12",
+        ),
     ],
-    ids=range(24),
+    ids=range(26),
 )
 def test_a_page_keeps_the_meaning_of_its_looks(reader, content, text):
     assert reader.read(pdf_of(content)).text == text
