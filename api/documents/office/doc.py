@@ -34,6 +34,7 @@ _PAGE_BYTES = 512
 _BOLD, _ITALIC, _STRUCK, _OUTLINE, _TWICE_STRUCK = 0x0835, 0x0836, 0x0837, 0x0838, 0x2A53
 _HIDDEN, _DELETED, _POSITION, _SYMBOL, _FONT = 0x083C, 0x0800, 0x2A48, 0x6A09, 0x4A4F
 _SHIFT, _DATA_LOCATION = 0x4845, 0x6A03
+_LOWERED = 2  # a value of `_POSITION`
 _BORROWED = {
     _BOLD: _OUTLINE,
     _ITALIC: _OUTLINE,
@@ -65,9 +66,9 @@ def read_doc(data: bytes, reading: Reading) -> Iterator[Piece]:
         _write_ticks(words, table, file.openstream("Data").read())
     text = _all_text(words, table)
     symbol_fonts = _symbol_fonts(table[_part(words, _FONTS)])
-    for settings in _style_settings(memoryview(table)[_part(words, _STYLES)]):
-        _borrow(settings, set())
-    found = {code for _, settings in _run_settings(words, table) for code in _borrow(settings, symbol_fonts)}
+    styles = _style_settings(memoryview(table)[_part(words, _STYLES)])
+    found = {code for settings in styles for code in _borrow(settings, set())} & {_HIDDEN}
+    found |= {code for _, settings in _run_settings(words, table) for code in _borrow(settings, symbol_fonts)}
     file.write_stream("WordDocument", bytes(words))
     file.write_stream(table_name, bytes(table))
 
@@ -103,7 +104,9 @@ def _borrow(settings: memoryview, symbol_fonts: set[int]) -> set[int]:
     """Changes the codes in place, and returns those that were set."""
     found = set()
     for at, code, value in _codes(settings):
-        if (value and code in _BORROWED) or (code == _SHIFT and 2 <= value <= 254):
+        if (code == _SHIFT and 2 <= value <= 254) or (code == _POSITION and value == _LOWERED):
+            found.add(_SHIFT)
+        elif value and code in _BORROWED:
             found.add(code)
         elif code == _SYMBOL or (code == _FONT and value in symbol_fonts):
             found.add(_SYMBOL)

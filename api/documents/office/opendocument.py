@@ -1,6 +1,7 @@
 """OpenDocument text, spreadsheets and presentations."""
 
 import copy
+import re
 from collections.abc import Iterator
 
 from haloq.api.documents.content import Note, Piece, Reading, encrypted
@@ -25,6 +26,7 @@ _TEXT, _DRAW, _PRESENTATION = (
     f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("text", "drawing", "presentation")
 )
 _CELLS = ("{*}table-cell", "{*}covered-table-cell")
+_UNSIGNED = re.compile(r"[^-\u2212\u2013(1-9]*+[1-9][^-\u2212\u2013(]*+")
 
 Style = dict[str, str]
 
@@ -47,6 +49,7 @@ def read_opendocument(data: bytes, reading: Reading) -> Iterator[Piece]:
             body.extend(map(copy.deepcopy, margin))
     yield from _replace_specials(body)
     _tick_bullets(parts, body, styles)
+    _sign_numbers(body)
     _mark(body, styles, {})
     if kind == "text" and any(map(styles.is_white, body.iterfind(f"{_TEXT}*"))):
         yield WHITE_TEXT
@@ -116,6 +119,14 @@ def _tick_bullets(parts: list[Element], body: Element, styles: _Styles) -> None:
         if ticked := ticks.get(attribute(items, "style-name")):
             for paragraph in items.iterfind("{*}list-item/{*}p[1]"):
                 paragraph.text = f"{ticked} {paragraph.text or ''}"
+
+
+def _sign_numbers(body: Element) -> None:
+    """A cell may show that it is negative by its colour alone."""
+    for cell in body.iter("{*}table-cell"):
+        shown = cell.find("{*}p") if attribute(cell, "value").startswith("-") else None
+        if shown is not None and _UNSIGNED.fullmatch("".join(map(str, shown.itertext()))):
+            shown.text = f"-{shown.text or ''}"
 
 
 def _no_marks(_style: object) -> tuple[()]:

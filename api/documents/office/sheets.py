@@ -1,11 +1,20 @@
 """An Excel workbook, sheet by sheet, with its numbers as they are shown."""
 
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
 from haloq.api.documents.content import Note, Piece, Reading, unsupported
-from haloq.api.documents.notation import COMMENTS, WHITE_TEXT, Mark, cell_marks, font_mark, marked
+from haloq.api.documents.notation import (
+    COMMENTS,
+    HIDDEN_TEXT,
+    WHITE_TEXT,
+    Mark,
+    cell_marks,
+    font_mark,
+    marked,
+)
 from haloq.api.documents.office.blocks import Sheet, Writer, parse
 from haloq.api.documents.office.package import Element, Package, attribute, is_on, sibling_kind
 from haloq.api.documents.office.xls import as_xlsx, open_xls
@@ -13,6 +22,8 @@ from haloq.api.documents.office.xls import as_xlsx, open_xls
 HIDDEN_CELLS = Note("hidden rows or columns are left out")
 DRAWINGS = Note("pictures, charts or text boxes are left out")
 _XLS_DRAWING = b"\0\0\x10\xf0\x12\0\0\0"  # heads the record that ties a shape to its cells
+_LOOKS = re.compile(r"\[(?:[a-z]{3,}|color ?\d+)\]|[_*].|\\? ", re.I)  # a number format's colours and spacing
+_PRINT_CODES = re.compile(r'&"[^"]*"|&K\w{6}|&\d+|&.|(?:page|of)\b|\W', re.I)
 
 Marks = list[Mark | None]
 
@@ -21,6 +32,11 @@ class _Style(NamedTuple):
     marks: Marks
     number_format: int | str  # the number of a built-in one, or its code
     is_white: bool
+
+    @property
+    def is_blank(self) -> bool:
+        """As the format `;;;` is, which hides a value."""
+        return not str(self.number_format).strip(";")
 
 
 def read_workbook(data: bytes, reading: Reading) -> Iterator[Piece]:
@@ -45,7 +61,11 @@ def _xlsx_sheets(package: Package) -> Iterator[Sheet]:
     for item in strings:
         _mark_runs(item)
     styles = [style for part in package.parts(main, "styles") for style in _styles(part)]
-    odd_styles = {str(at): style for at, style in enumerate(styles) if any(style.marks) or style.is_white}
+    odd_styles = {
+        str(at): style
+        for at, style in enumerate(styles)
+        if any(style.marks) or style.is_white or style.is_blank
+    }
     is_1904 = attribute(package.xml(main).find("{*}workbookPr"), "date1904") in ("1", "true")
     epoch = datetime(1904, 1, 1) if is_1904 else datetime(1899, 12, 30)
     links = package.links(main)
@@ -58,7 +78,10 @@ def _xlsx_sheets(package: Package) -> Iterator[Sheet]:
 
 def _styles(part: Element) -> Iterator[_Style]:
     fonts: list[Element | None] = [*part.iterfind("{*}fonts/{*}font")] or [None]
-    codes = {each.get("numFmtId"): each.get("formatCode") for each in part.iterfind("{*}numFmts/{*}numFmt")}
+    codes = {}
+    for each in part.iterfind("{*}numFmts/{*}numFmt"):
+        each.set("formatCode", code := _signed(each.get("formatCode", "")))
+        codes[each.get("numFmtId")] = code
     for style in part.iterfind("{*}cellXfs/{*}xf"):
         font, number = fonts[int(style.get("fontId", 0)) % len(fonts)], style.get("numFmtId", "0")
         colour = dict(next(iter(() if font is None else font.iterfind("{*}color")), part).items())
@@ -66,6 +89,15 @@ def _styles(part: Element) -> Iterator[_Style]:
         yield _Style(
             _marks(font), codes.get(number) or int(number), is_white and style.get("fillId", "0") == "0"
         )
+
+
+def _signed(code: str) -> str:
+    """A format may tell a negative number by its colour alone, which text does not have."""
+    sections = code.split(";")
+    plain = [_LOOKS.sub("", section) for section in sections[:2]]
+    if len(plain) == 2 and plain[0] and plain[0] == plain[1]:
+        sections[1] = "-" + plain[0]
+    return ";".join(sections)
 
 
 def _shown(stored: str, number_format: int | str, epoch: datetime) -> str:
@@ -83,6 +115,8 @@ def _rewrite(
         yield HIDDEN_CELLS
     if sheet.find("{*}drawing") is not None or sheet.find("{*}oleObjects") is not None:
         yield DRAWINGS
+    if any(_PRINT_CODES.sub("", each.text or "") for each in sheet.iterfind("{*}headerFooter/*")):
+        yield Note("the header or footer for printing is left out")
     for item in sheet.iter("{*}is"):
         _mark_runs(item)
     for cell in list(sheet.iter("{*}c")):
@@ -90,6 +124,10 @@ def _rewrite(
             continue
         if style.is_white and sheet.find("{*}tableParts") is None:  # a table's own style fills its header
             yield WHITE_TEXT
+        if style.is_blank:
+            cell[:] = []
+            yield HIDDEN_TEXT
+            continue
         value = cell.findtext("{*}v") or ""
         item = strings[int(value)] if cell.get("t") == "s" else cell
         if any(style.marks) and item.find(".//{*}rPr") is None:  # runs have fonts of their own
@@ -130,11 +168,17 @@ def _set_text(cell: Element, text: str) -> None:
 def _xls_sheets(data: bytes) -> tuple[list[Sheet], bytes]:
     """This format cannot be edited, so it is converted if the looks of some text change its meaning."""
     book, sheets = open_xls(data), []
+    codes = [book.format_map[looks.format_key].format_str or "General" for looks in book.xf_list]
+    blank = {at for at, code in enumerate(codes) if not code.strip(";")}
     for sheet in book.sheets():
         notes = [COMMENTS] if sheet.cell_note_map else []
         if any(line.hidden for line in (*sheet.rowinfo_map.values(), *sheet.colinfo_map.values())):
             notes.append(HIDDEN_CELLS)
+        cells = (cell for row in sheet.get_rows() for cell in row) if blank else ()
+        notes += [HIDDEN_TEXT] if any(cell.xf_index in blank and cell.value != "" for cell in cells) else []
         sheets.append(Sheet(sheet.name, not sheet.visibility, notes))
-    if any(font.struck_out or font.escapement or font_mark(font.name) for font in book.font_list):
+    if any(font.struck_out or font.escapement or font_mark(font.name) for font in book.font_list) or any(
+        _signed(code) != code for code in codes
+    ):
         return sheets, _rewritten(as_xlsx(book))[1]
     return sheets, data

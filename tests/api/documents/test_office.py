@@ -153,7 +153,7 @@ def test_doc_marks_raised_and_struck_text_and_names_what_it_cannot_read(reader):
     assert "Due in ~~60~~ 30 days. Notice thirty. Double ~~77~~" in found.text
     assert "| Total |  | 50 | 60 |" in found.text and found.text.endswith("Harbour office\n\nFoot 7")
     assert "The claim is [ ] approved [x] rejected" in found.text
-    assert [note.split()[0] for note in found.notes] == ["hidden", "pictures", "symbols,", "comments"]
+    assert [note.split()[0] for note in found.notes] == ["hidden", "pictures", "symbols,", "text", "comments"]
 
 
 @pytest.mark.parametrize(
@@ -259,6 +259,27 @@ def test_a_struck_cell_keeps_its_format_and_a_white_one_is_noted(reader):
     share.number_format, white.font = "0%", openpyxl.styles.Font(color="FFFFFF")
     found = reader.read(saved(book))
     assert "| ~~2026-04-01~~ | ~~7%~~ |" in found.text and "white text" in found.notes[0]
+
+
+def test_a_number_that_is_only_red_keeps_its_sign_and_what_a_sheet_does_not_show_is_noted(reader):
+    book = openpyxl.Workbook()
+    codes = ["0.00;[Red]0.00", '#,##0_ "€";[RED]#,##0\\ "€"', "0;[Red](0)", "0;[Red]-0", ";;;"]
+    book.active.append([-50] * len(codes))
+    for cell, code in zip(book.active[1], codes, strict=True):
+        cell.number_format = code
+    book.active.oddFooter.left.text = "Page &P of &N"
+    found = reader.read(saved(book))
+    assert found.text.endswith("| -50.00 | -50€ | (50) | -50 |")
+    assert found.notes == ["sheet 1: hidden text is left out"]
+    book.active.oddFooter.right.text = "Draft"
+    assert "sheet 1: the header or footer for printing is left out" in reader.read(saved(book)).notes
+    cells = "".join(
+        f'<table:table-cell office:value-type="float" office:value="-0.4"><text:p>{shown}</text:p>'
+        "</table:table-cell>"
+        for shown in ("0.40", "(0.40)", "0.40-", "0")
+    )
+    body = f'<table:table table:name="A"><table:table-row>{cells}</table:table-row></table:table>'
+    assert reader.read(opendocument_of("spreadsheet", body)).text.endswith("| -0.40 | (0.40) | 0.40- | 0 |")
 
 
 def test_ods(reader):
