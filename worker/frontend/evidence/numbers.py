@@ -17,6 +17,7 @@ _POWERS = {"%": -2, "p": -2, "k": 3, "t": 3, "m": 6, "b": 9, "mrd": 9}
 _NEGATIVE = re.compile(r"[-\u2212\u2013(]\s?\D{0,4}\d|\d-|\bminus\b", re.I)
 _LIST_MARK = re.compile(r"^[ \t]*+\d{1,2}[.)] ", re.M)
 _ISO_DATE = re.compile(r"(\d{4})-(\d\d)-(\d\d)(?!\d)")
+_STRUCK = re.compile(r"~~[^~]++~~")
 _WORD = re.compile(r"[^\W\d_]+")
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen"
 _TEENS = "fifteen sixteen seventeen eighteen nineteen"
@@ -55,6 +56,7 @@ class Figures:
 
     @classmethod
     def of(cls, text: str) -> "Figures":
+        text = _STRUCK.sub(" ", text)  # what is struck out no longer holds
         numbers = {n for match in _FIGURE.finditer(text) for reading in _readings(match) for n in reading}
         words = _WORD.findall(text.lower())
         for word, following in pairwise([*words, ""]):
