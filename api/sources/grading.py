@@ -30,6 +30,7 @@ _NUMBER_STYLES = [
     (re.compile(r"[-+]?(0|[1-9]\d*+|[1-9]\d{0,2}(?:[,' ]\d{3})++)(\.\d++)?(e[-+]?\d{1,3})?"), ",' ", "."),
     (re.compile(r"[-+]?(0|[1-9]\d*+|[1-9]\d{0,2}(?:[.' ]\d{3})++)(,\d++)?"), ".' ", ","),
 ]
+_CURRENCY = re.compile(r" ?[$€£¥₹] ?")
 _DATE_STYLES = (
     "%Y-%m-%d",
     "%Y/%m/%d",
@@ -105,6 +106,9 @@ def grade(results: Path, expected: Path, key: str | None = None, encoding: str |
 def is_same(expected: str, answer: str) -> bool:
     """Whatever the case, the spaces, a final stop, and the way in which a number or date is written."""
     one, other = (" ".join(tidy(text).casefold().split()).removesuffix(".") for text in (expected, answer))
+    if bool(_CURRENCY.search(one)) != bool(_CURRENCY.search(other)):  # a cell's format, beside a plain number
+        amounts = [_CURRENCY.sub("", text) for text in (one, other)]
+        one, other = amounts if all(map(_meanings, amounts)) else (one, other)
     # A JSON number has one meaning, and a person's 1.234 may have two.
     return one == other or bool(set(_meanings(one)).intersection(_meanings(other)[:1]))
 

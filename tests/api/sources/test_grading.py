@@ -69,6 +69,8 @@ def test_values_are_the_same_only_if_they_mean_the_same():
         ("1,200", "1200.0"),
         ("31 March 2027", "2027-03-31"),
         ("a  b", "A b."),
+        ("1250.5 €", "1250.50"),
+        ("-$1,200", "-1200"),
     ]:
         assert is_same(expected, answer)
     for expected, answer in [
@@ -77,5 +79,7 @@ def test_values_are_the_same_only_if_they_mean_the_same():
         ("01/02/2027", "2027-02-01"),
         ("1", "true"),
         ("", "0"),
+        ("$5", "€5"),
+        ("€", ""),
     ]:
         assert not is_same(expected, answer)
