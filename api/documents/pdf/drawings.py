@@ -97,14 +97,14 @@ class Drawings:
         `typed` are the squares that hold a tick as text.
         """
         marks, blots = self._marks[:500], self._blots[:500]
+        squares = self.squares()
+        held = [(blot, box) for box in squares for blot in blots if _lies_in(blot, box)]
+        # If every square is dark all over, they are bullets or a chart's legend.
+        has_empty = len({box for _, box in held}) < len(squares)
+        filled = {box for blot, box in held if has_empty or blot.width < 0.85 * box.width}
         boxes = [
-            (
-                box,
-                box in typed
-                or any(_lies_in(mark, box) for mark in marks)
-                or any(_lies_in(blot, box) and blot.width < 0.85 * box.width for blot in blots),
-            )
-            for box in self.squares()
+            (box, box in typed or box in filled or any(_lies_in(mark, box) for mark in marks))
+            for box in squares
         ]
         controls = self._controls()
         boxes = [pair for pair in boxes if not any(box.holds_middle_of(pair[0]) for box, _ in controls)]
@@ -140,6 +140,7 @@ class Drawings:
                     self._add_edge(box)  # a slanting stroke through a value
             elif stroke.value and is_small and box.width >= _LEAST_BOX and abs(box.width - box.height) < 1.5:
                 self._squares.append(box)
+                self._blots += [box] if fill.value and shade_of(path) < WHITE / 2 else []
             elif is_small and fill.value and not stroke.value and shade_of(path) < WHITE / 2:
                 self._blots.append(box)
             elif stroke.value:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import groupby, repeat
+from itertools import groupby, pairwise, repeat
 from typing import Any, NamedTuple
 
 import pypdfium2
@@ -83,7 +83,10 @@ def read_glyphs(page: pypdfium2.PdfPage) -> Glyphs:
     elif quarters:
         glyphs = list(_glyphs(page, quarters))
     found = Glyphs([], [], quarters)
-    for glyph in _with_ligatures_in_order(glyphs):
+    glyphs = list(_with_ligatures_in_order(glyphs))
+    if any(is_right_to_left(glyph.text) for glyph in glyphs):
+        glyphs = [glyph for word in _words(glyphs) for glyph in _in_order(word)]
+    for glyph in glyphs:
         tilt = abs((glyph.pen.quarters - quarters + 2) % 4 - 2)
         (found.upright if tilt < _MOST_TILT else found.slanted).append(glyph)
     return found
@@ -227,3 +230,37 @@ def _with_ligatures_in_order(glyphs: list[Glyph]) -> Iterator[Glyph]:
             first.text = "".join(reversed(letters) if is_right_to_left(first.text) else letters)
             first.edges = None
         yield first
+
+
+def _runs_leftwards(glyph: Glyph) -> bool:
+    return is_right_to_left(glyph.text) and not glyph.text.isdigit()
+
+
+def _words(glyphs: list[Glyph]) -> list[list[Glyph]]:
+    """Each is of one direction."""
+    words = [glyphs[:1]]
+    for before, glyph in pairwise(glyphs):
+        is_near = abs(glyph.baseline - before.baseline) < glyph.size / 2 and not glyph.spaced
+        if is_near and _runs_leftwards(glyph) == _runs_leftwards(before):
+            words[-1].append(glyph)
+        else:
+            words.append([glyph])
+    return words
+
+
+def _in_order(word: list[Glyph]) -> list[Glyph]:
+    """In a right-to-left line PDFium leaves some words backwards, and turns INV-77 into -77INV."""
+    spaced, leftwards = word[0].spaced, _runs_leftwards(word[0])
+    ordered = sorted(word, key=lambda glyph: glyph.box.left + glyph.box.right, reverse=leftwards)
+    if any(one.box.gap(other.box) > one.size / 2 for one, other in pairwise(ordered)):
+        return word
+    if leftwards:
+        places = [glyph.box.left for glyph in word if glyph.text[0].isalpha()]
+        is_wrong = any(one < other for one, other in pairwise(places))
+    else:  # a stop or a bracket at either end may rightly stand on the other side
+        is_wrong = ordered[0].text[0].isalpha() and ordered[-1].text[-1].isalnum()
+    if not is_wrong:
+        return word
+    for at, glyph in enumerate(ordered):
+        glyph.spaced = spaced and not at
+    return ordered

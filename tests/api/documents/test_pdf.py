@@ -112,8 +112,10 @@ def ring(x, y, radius):
             typed((50, 700, "x ="), (68, 706, "a+b"), (74, 693, "12")) + b"67 703 m 87 703 l S",
             "x = (a+b)/12",
         ),
+        (typed((66, 700, "Yes"), (66, 684, "No")) + BOXES + b"50 699 9 9 re f", "[x] Yes\n[ ] No"),
+        (typed((66, 700, "Yes"), (66, 684, "No")) + b"50 699 9 9 re 50 683 9 9 re B", "Yes\nNo"),
     ],
-    ids=range(26),
+    ids=range(28),
 )
 def test_a_page_keeps_the_meaning_of_its_looks(reader, content, text):
     assert reader.read(pdf_of(content)).text == text
@@ -254,3 +256,15 @@ def test_pages_can_go_as_images_or_as_both(tmp_path):
 
 def test_a_pdf_that_opens_without_a_password_is_read(reader, tmp_path):
     assert reader.read(write_pdf(tmp_path / "a.pdf", "Open", password="")).parts == ["Open"]
+
+
+def test_the_words_of_a_right_to_left_line_run_their_own_way(reader):
+    """A browser draws from the left, and gives the text of each shaped letter beside it."""
+    letters = b"".join(
+        b"/Span<</ActualText<FEFF%04X>>>BDC (n) Tj EMC " % ord(letter)
+        for letter in reversed("\u0631\u0642\u0645")
+    )
+    assert reader.read(pdf_of(b"BT /F 10 Tf 50 700 Td %bET" % letters)).text == "\u0631\u0642\u0645"
+    names = b"/BaseFont/Helvetica/Encoding<</Differences[97/afii57664/afii57665/afii57666]>>"
+    page = pdf_of(typed((50, 700, "cba cba INV-77 cba cba")), font=names)
+    assert reader.read(page).text == "{0} {0} INV-77 {0} {0}".format("\u05d0\u05d1\u05d2")
