@@ -102,6 +102,8 @@ def _shown(alternatives: list[MIMEPart]) -> list[MIMEPart]:
 
 def _text(part: MIMEPart, reading: Reading) -> Iterator[Piece]:
     data = _bytes(part)
+    if not part.get_content_charset("").startswith(("utf-16", "utf-32", "unicode")):
+        data = data.replace(b"\0", b"")  # a stray one would make a short text look like UTF-16
     encoding = find_encoding(data, _code_page(part) or reading.encoding)
     if encoding.guessed:
         yield Note(encoding.note)

@@ -93,3 +93,8 @@ def test_an_empty_page_gives_way_to_the_plain_body_and_an_empty_attachment_is_no
 def test_addresses_that_break_the_rules_are_shown_as_written(reader):
     mail = "From: Berg, Ida <ida@>; (Büro\nTo: [all]\n\nGrüße"
     assert reader.read(mail.encode(), "a.eml").text == mail
+
+
+def test_a_stray_nul_does_not_change_the_encoding_of_a_body(reader):
+    mail = "Content-Type: text/plain; charset=utf-8\n\nSchöne Grüße aus Köln, für 12 €.\0\n"
+    assert reader.read(mail.encode(), "a.eml").text == "Schöne Grüße aus Köln, für 12 €."
