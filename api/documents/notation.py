@@ -30,6 +30,7 @@ class Mark(Enum):
     SYMBOL = "\ufdd2\ufdd3"
     WINGDINGS = "\ufdd4\ufdd5"
     WINGDINGS_2 = "\ufdd6\ufdd7"
+    WEBDINGS = "\ufdde\ufddf"
     RAISED = "\ufdd8\ufdd9"
     LOWERED = "\ufdda\ufddb"
     STRUCK = "\ufddc\ufddd"
@@ -53,14 +54,15 @@ _FONTS = {
         dict(zip("\xfc\xfb\xa7\x9flnuv\xd8\xe0\xe8\xdfJL(*", "✓✗•••■••>→→←☺☹☎✉", strict=True)),
     ),
     Mark.WINGDINGS_2: _symbols("QRST", "*\xa3\x99", {"P": "✓", "O": "✗"}),
+    Mark.WEBDINGS: _symbols("", "c", {"a": "✓", "r": "✗", "g": "■"}),
 }
-_FONT_NAMES = {"symbol": Mark.SYMBOL, "wingdings": Mark.WINGDINGS, "wingdings2": Mark.WINGDINGS_2}
+_FONT_NAMES = {font.name.lower().replace("_", ""): font for font in _FONTS}
 # Word's bullets and boxes keep these codes when their font is lost.
 _USUAL_PRIVATE = _symbols("\uf0fd\uf0fe", "\uf0a8", {"\uf0b7": "•", "\uf0a7": "•", "\uf0fc": "✓"})
 _BOXES = dict.fromkeys([TICKED, *"☑☒✅\uf0fd\uf0fe"], TICKED) | dict.fromkeys(
     [UNTICKED, *"☐□❑\uf0a8"], UNTICKED
 )
-_MARKS = re.compile("[\ufdd0-\ufddd]")
+_MARKS = re.compile("[\ufdd0-\ufddf]")
 _PRIVATE = re.compile("[\ue000-\uf8ff]")
 _NEEDS_NO_MARK = re.compile(r"st|nd|rd|th|[^\w+\-\u2212]*")
 _ROMAN_DIGITS = ("", "a", "aa", "aaa", "ab", "b", "ba", "baa", "baaa", "ac")  # of one, five and ten

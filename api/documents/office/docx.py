@@ -114,6 +114,8 @@ def _rewrite_run(run: Element, settings: Settings) -> Iterator[Note]:
                 replace(child, sibling_kind(run, "t", marked("-", position)))
             case "ruby":
                 replace(child, *child.findall("{*}rubyBase//{*}t"))
+            case "instrText" if (child.text or "").split()[:1] in (["EQ"], ["SYMBOL"]):
+                yield Note("equations or symbols that are written as fields are left out")
             case "fldChar" if value := _field_value(child):
                 child.addprevious(sibling_kind(run, "t", value))
 

@@ -50,7 +50,7 @@ def field(settings):
             '<w:r><w:sym w:font="Wingdings" w:char="F0FE"/><w:sym w:font="Wingdings 2" w:char="00A3"/></w:r>',
             "[x][ ]",
         ),
-        ('<w:r><w:t>a</w:t><w:sym w:font="Webdings" w:char="F061"/><w:noBreakHyphen/></w:r>', "a\ufffd-"),
+        ('<w:r><w:t>a</w:t><w:sym w:font="Wingdings 3" w:char="F061"/><w:noBreakHyphen/></w:r>', "a\ufffd-"),
         (field('<w:checkBox><w:default w:val="1"/></w:checkBox>'), "[x]"),
         (field('<w:checkBox><w:default w:val="1"/><w:checked w:val="0"/></w:checkBox>'), "[ ]"),
         (
@@ -140,6 +140,12 @@ def test_white_words_are_noted_unless_they_have_a_ground(reader):
     for ground, notes in [("", 1), ('<w:shd w:fill="000000"/>', 0)]:
         white = run("a", '<w:color w:val="FFFFFF"/>' + ground)
         assert len(reader.read(docx_of(f"<w:p>{white}</w:p>")).notes) == notes
+
+
+def test_a_tick_in_webdings_is_read_and_an_equation_in_a_field_is_noted(reader):
+    ticked = '<w:r><w:rPr><w:rFonts w:ascii="Webdings"/></w:rPr><w:t>ac</w:t></w:r>'
+    found = reader.read(docx_of(rf"<w:p>{ticked}<w:r><w:instrText>EQ \f(1,4)</w:instrText></w:r></w:p>"))
+    assert found.text == "✓[ ]" and "written as fields" in found.notes[0]
 
 
 def test_a_part_that_is_cut_short_fails_the_file(reader):
