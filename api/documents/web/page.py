@@ -207,7 +207,7 @@ class _Writer:
                 )
                 text = self._node(cell, depth)
                 for mark in _marks(row, self._styles.get(row.mem_id, {})):
-                    text = marked(text.strip(), mark)
+                    text = marked(text.strip(f" {_EDGE}"), mark)
                 cells += [""] * (start - len(cells)) + [text] + [""] * (width - 1)
             yield cells
 

@@ -26,7 +26,7 @@ _FAR_OFF = re.compile(r"-\d{3,}")
 _WIDE = re.compile(r"(?<![\d.-])(([3-9]|[1-9]\d+)(\.\d+)?p[xt]|([1-9][\d.]*|0?\.[2-9]\d*)r?em)")
 _PSEUDO = re.compile(r"::?(?=(?:before|after)$)")
 _STRING = re.compile(r"""(?<!\()(["'])(.*?)\1""")
-_ESCAPE = re.compile(r"\\([0-9a-fA-F]{1,5}) ?")
+_ESCAPE = re.compile(r"\\([0-9a-fA-F]{1,6}) ?")
 
 Style = dict[str, str]  # a property of `::before` is named as in `before content`
 
@@ -85,7 +85,11 @@ def added_text(style: Style, side: str) -> str:
         return ""
     content = style.get(f"{side} content", "")
     strings = "" if "counter" in content else "".join(text for _, text in _STRING.findall(content))
-    return _ESCAPE.sub(lambda code: chr(int(code[1], 16)), strings).encode(errors="replace").decode()
+    return _ESCAPE.sub(_unescaped, strings)
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    return int(escape[1], 16).to_bytes(4, "big").decode("utf-32-be", "replace")
 
 
 def _rules(stylesheet: str) -> Iterator[tuple[str, str]]:

@@ -81,13 +81,18 @@ def test_html_keeps_what_a_reader_sees(reader):
             "12 34\n\nQty 3 40\n\n5 6, 7 8 9\n\n$19^99\n\n2027",
         ),
         (
-            '<style>.n::before{content:"-"} .n:after{content:" EUR"} .t::before{content:"\\2611  "}'
+            '<style>.n::before{content:"-"} .n:after{content:" EUR"} .t::before{content:"\\002611  "}'
             'p:after{content:".";visibility:hidden} i:before{content:url("a.png");display:none}</style>'
             "<p><b class=n>40</b><p class=t><i>Paid</i>",
             "-40 EUR\n\n☑ Paid",
         ),
+        (
+            "<style>td{padding:8px} ::before{content:''}</style>"
+            "<table><tr style=text-decoration:line-through><td>a<td><td>7</table>",
+            "| ~~a~~ |  | ~~7~~ |",
+        ),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_html_keeps_the_meaning_of_its_looks(reader, page, text):
     assert reader.read(page.encode(), "a.html").text == text
