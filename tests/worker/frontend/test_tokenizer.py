@@ -7,6 +7,7 @@ from haloq.worker.errors import ModelError
 from haloq.worker.files.gguf import open_gguf
 from haloq.worker.files.vocabulary import BYTE_SPELLINGS, PRE_TOKENIZERS
 from haloq.worker.frontend.tokenizer import Marker, Tokenizer
+from haloq.worker.frontend.windows import WINDOW_BYTES, Window, in_windows
 from support.chat import varied_texts, vocabulary_file
 from support.models import tiny_model
 from support.peer import peer_path
@@ -156,5 +157,18 @@ def test_a_text_with_no_seam_is_encoded_in_windows_as_it_would_be_whole(tmp_path
     whole = [*map(tokenizer.encode, texts)]
     monkeypatch.setattr("haloq.worker.frontend.byte_bpe._STRETCH_CHARACTERS", 0)
     monkeypatch.setattr("haloq.worker.frontend.byte_bpe._stretches", lambda text: [text])
-    monkeypatch.setattr("haloq.worker.frontend.windows.WINDOW_CHARACTERS", 256)
+    monkeypatch.setattr("haloq.worker.frontend.windows.WINDOW_BYTES", 256)
     assert [*map(tokenizer.encode, texts)] == whole
+
+
+@pytest.mark.parametrize("unit", ["7", "é", "สั", "🌊"])
+def test_a_window_holds_as_many_tokens_in_any_script(unit):
+    sizes = []
+
+    def as_bytes(text):
+        sizes.append(len(text.encode()))
+        starts = itertools.accumulate((len(letter.encode()) for letter in text[:-1]), initial=0)
+        return Window(list(text.encode()), lambda: [(index, at) for at, index in enumerate(starts)])
+
+    assert bytes(itertools.chain(*in_windows(unit * 20_000, as_bytes))) == unit.encode() * 20_000
+    assert WINDOW_BYTES - 4 < max(sizes) <= WINDOW_BYTES
