@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from haloq.api.store.connection import Connection
 from haloq.api.store.events import KEEP_SECONDS, Event, Events
-from haloq.api.wire.errors import HaloqError
+from haloq.api.wire.errors import HaloqError, StoreFullError
 
 _POLL_SECONDS = 0.5
 _TIMEOUT_SECONDS = 10.0
@@ -42,7 +42,8 @@ class Webhook:
         """Whatever ends after this returns is sent, at least once, by this process or another."""
         events = Events(Connection(redis_url))
         if waiting := events.take():
-            events.put_off(waiting, 0)
+            with suppress(StoreFullError):  # it is then due again when its lease ends
+                events.put_off(waiting, 0)
         threading.Thread(target=self._run, args=[events], daemon=True).start()
 
     def _run(self, events: Events) -> None:

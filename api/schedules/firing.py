@@ -16,7 +16,7 @@ from haloq.api.schedules.store import Charge, NotInChargeError
 from haloq.api.sources.feeding import BatchEndedError, Window
 from haloq.api.sources.submission import submit_items
 from haloq.api.store.batches import Batches
-from haloq.api.store.oversize import fail_oversize
+from haloq.api.store.oversize import fail_oversize, fail_unserved
 from haloq.api.store.spool import Spool
 from haloq.api.wire.errors import FileChangedError, HaloqError, IncompleteError, StoreError
 from haloq.api.wire.results import Result
@@ -105,7 +105,10 @@ def _run_batch(
     charge: Charge, plan: Plan, batches: Batches, batch_id: str, spool: Spool, pause: Callable[[], None]
 ) -> Batch:
     def wait() -> None:
-        fail_oversize(batches, batches.status(batch_id))  # or one long row would hold up every later firing
+        # One line that no worker can take must not hold up every later firing.
+        fail_oversize(batches, batch := batches.status(batch_id))
+        if not plan.schedule.recipe.questions and batch.queues and charge.keeps_another_waiting():
+            fail_unserved(batches, batch)  # only in JSONL does each line name its own model
         pause()
         spool.relieve()
 

@@ -54,10 +54,8 @@ class Schedules:
     def state(self, name: str) -> ScheduleState:
         if not _NAME.fullmatch(name):
             raise _not_found(name)
-        with self.connection.commands() as redis, redis.pipeline() as pipeline:
-            pipeline.hgetall(_key(name))
-            pipeline.lrange(_key(name, "unfinished"), 0, -1).lrange(_key(name, "finished"), 0, -1)
-            fields, unfinished, finished = pipeline.execute()
+        flat, unfinished, finished = self.act(name, "state")
+        fields = dict(zip(flat[::2], flat[1::2], strict=True))
         if not fields:
             raise _not_found(name)
         return ScheduleState(
@@ -106,9 +104,7 @@ class Schedules:
 
     def announce(self, scheduler: str, host: str, now: float, seconds: float = LOCK_SECONDS) -> None:
         """The scheduler counts as running for so long."""
-        with self.connection.commands() as redis:
-            redis.zremrangebyscore("haloq:schedulers", "-inf", now)
-            redis.zadd("haloq:schedulers", {f"{scheduler} {host}": now + seconds})
+        self.act(f"{scheduler} {host}", "announce", ends_at=now + seconds)
 
     def has_scheduler(self, schedule: Schedule) -> bool:
         now = self.now()
@@ -140,6 +136,10 @@ class Charge:
     @property
     def firing(self) -> Firing:
         return self.state.unfinished[0]
+
+    def keeps_another_waiting(self) -> bool:
+        with self.schedules.connection.commands() as redis:
+            return bool(redis.llen(_key(self.state.schedule.name, "unfinished")) > 1)
 
     def done_versions(self) -> dict[str, str]:
         """What is remembered of every file or row that was ever taken."""

@@ -1,6 +1,7 @@
-"""Fails the requests that no running worker has the context for, where nobody is there to start one."""
+"""Fails the requests that no running worker can take, where nobody is there to start one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from haloq.api.store.batches import Batches
 from haloq.api.store.leases import live_workers
@@ -24,16 +25,18 @@ def give_up_on_oversize(batches: Batches, batch: Batch) -> None:
 
 
 def fail_oversize(batches: Batches, batch: Batch) -> None:
-    connection = batches.connection
     for name, largest in _too_long(batches, batch):
-        while lines := _longer_than(batches, batch.id, name, largest):
-            results = [unfinished_result(record, _failure(needed, largest)) for _, needed, record in lines]
-            tallies = [
-                {"request": line[0], "tally": each.tally()} for line, each in zip(lines, results, strict=True)
-            ]
-            connection.run(
-                "fail_oversize", list(map(pack_result, results)), batch=batch.id, queue=name, lines=tallies
-            )
+        _fail(batches, batch.id, f"oversize:{name}", largest, partial(_too_long_failure, largest))
+
+
+def fail_unserved(batches: Batches, batch: Batch) -> None:
+    """Those that name a model which no worker has. With no worker at all, no name is to blame."""
+    workers = live_workers(batches.connection)
+    for queue in batch.queues:
+        if workers and not able_workers(workers, queue):
+            name = queue_name(queue.model, queue.with_images)
+            for part in (f"pending:{name}", f"oversize:{name}"):
+                _fail(batches, batch.id, part, -1, partial(_unserved_failure, queue.model))
 
 
 def _too_long(batches: Batches, batch: Batch) -> Iterator[tuple[str, int]]:
@@ -50,24 +53,39 @@ def _too_long(batches: Batches, batch: Batch) -> Iterator[tuple[str, int]]:
             yield queue_name(queue.model, queue.with_images), largest
 
 
-def _longer_than(batches: Batches, batch_id: str, queue: str, context: int) -> list[tuple[str, int, bytes]]:
-    """Positions, with the context that each needs and its record."""
+def _fail(batches: Batches, batch_id: str, part: str, above: int, failure: Callable[[int], Failure]) -> None:
+    """The lines of a sorted set whose score is over `above`. `failure` is given that score."""
+    while lines := _waiting(batches, batch_id, part, above):
+        results = [unfinished_result(record, failure(score)) for _, score, record in lines]
+        tallies = [
+            {"request": line[0], "tally": each.tally()} for line, each in zip(lines, results, strict=True)
+        ]
+        batches.connection.run(
+            "fail_waiting", list(map(pack_result, results)), batch=batch_id, part=part, lines=tallies
+        )
+
+
+def _waiting(batches: Batches, batch_id: str, part: str, above: int) -> list[tuple[str, int, bytes]]:
+    """Positions, each with its score and its record."""
     key = f"haloq:batch:{batch_id}"
     with batches.connection.commands() as redis:
-        found = redis.zrangebyscore(
-            f"{key}:oversize:{queue}", f"({context}", "+inf", 0, _PER_CALL, withscores=True
-        )
+        found = redis.zrangebyscore(f"{key}:{part}", f"({above}", "+inf", 0, _PER_CALL, withscores=True)
         records = redis.hmget(f"{key}:requests", [position for position, _ in found]) if found else []
     return [
-        (at.decode(), int(needed), record)
-        for (at, needed), record in zip(found, records, strict=True)
+        (at.decode(), int(score), record)
+        for (at, score), record in zip(found, records, strict=True)
         if record
     ]
 
 
-def _failure(needed: int, largest: int) -> Failure:
+def _too_long_failure(largest: int, needed: int) -> Failure:
     message = (
         f"it needs a context of {needed:,} tokens, and the largest worker has {largest:,}. "
         "Shorten it, lower --max-tokens, or start a worker with a larger --context, and try again"
     )
     return Failure("context_length_exceeded", message, "messages", 400)
+
+
+def _unserved_failure(model: str, _: int) -> Failure:
+    message = f"no running worker serves the model {model!r}. Correct it, or start a worker with that --name"
+    return Failure("model_not_found", message, "model", 400)

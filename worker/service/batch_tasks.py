@@ -50,7 +50,8 @@ class BatchTasks:
             and self._last_sent_at - (self._first_sent_at or self._last_sent_at) > 2 * RESEND_SECONDS
         ):
             return (
-                "Celery starts no task for it: its queue is cancelled or rate limited, or it is reconnecting"
+                "Celery starts no task for it: Redis takes no writes, its queue is cancelled or "
+                "rate limited, or it is reconnecting"
             )
         return None
 

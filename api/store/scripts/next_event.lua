@@ -1,4 +1,5 @@
 -- Says that events are wanted, and takes the one that has been due longest. It is due again unless it is settled.
+call('DEL', 'haloq:probe') -- see common.lua on a full Redis, which a server must be able to start on
 local event = call('ZRANGEBYSCORE', EVENTS, '-inf', now, 'LIMIT', 0, 1)[1]
 if event then
   call('ZREM', EVENTS, event)

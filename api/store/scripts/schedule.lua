@@ -1,4 +1,4 @@
--- Every change to a schedule. `action` names one of the functions below; docs/reference/stored-formats.md lists the keys.
+-- Reads or changes a schedule. `action` names one of the functions below; docs/reference/stored-formats.md lists the keys.
 local SCHEDULES, TOTALS, HISTORY = 'haloq:schedules', 'haloq:schedule_totals', 100
 
 local function key(part)
@@ -30,6 +30,11 @@ end
 
 local actions = {}
 
+-- Not a MULTI, which a full Redis refuses even if it only reads.
+function actions.state()
+  return { call('HGETALL', key()), call('LRANGE', key('unfinished'), 0, -1), call('LRANGE', key('finished'), 0, -1) }
+end
+
 function actions.save()
   local is_new = call('HSETNX', key(), 'id', args.id)
   if call('HGET', key(), 'timetable') ~= args.timetable then
@@ -44,6 +49,12 @@ function actions.remove()
   for _, part in ipairs({ 'unfinished', 'finished', 'fired', 'done', 'plan', 'lock' }) do call('UNLINK', key(part)) end
   call('DEL', key())
   call('SREM', SCHEDULES, args.name)
+end
+
+-- The scheduler `name` counts as running until `ends_at`.
+function actions.announce()
+  call('ZREMRANGEBYSCORE', 'haloq:schedulers', '-inf', now)
+  call('ZADD', 'haloq:schedulers', args.ends_at, args.name)
 end
 
 -- Of all the schedulers that saw the same next due time, the first moves it on and makes the firing.
@@ -78,7 +89,7 @@ end
 
 function actions.plan()
   if not is_in_charge() then return false end
-  call('SET', key('plan'), ARGV[2], 'NX')
+  if call('EXISTS', key('plan')) == 0 then call('SET', key('plan'), ARGV[2]) end
   return call('GET', key('plan'))
 end
 
@@ -107,4 +118,7 @@ function actions.finish()
   return true
 end
 
+-- Only a scheduler can move its firing's results out of a full Redis, so it must get that far: see common.lua.
+local NEEDS_NO_ROOM = { announce = 1, advance = 1, lock = 1, report = 1, mark_done = 1 }
+if NEEDS_NO_ROOM[args.action] then call('DEL', 'haloq:probe') end
 return actions[args.action]()

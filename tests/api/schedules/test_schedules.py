@@ -337,6 +337,20 @@ def test_a_file_that_no_worker_has_the_context_for_fails_alone(nightly):
     assert "needs a context of 5,000 tokens, and the largest worker has 1,000" in long["notes"]
 
 
+def test_a_line_for_a_model_that_nobody_serves_holds_up_no_later_firing(nightly):
+    lines = [chat_line("typo", model="nobody's"), chat_line("sound")]
+    nightly.edit(recipe={"places": [str(write_jsonl(nightly.source / "in.jsonl", lines))], "questions": []})
+    events = [
+        lambda: nightly.schedules.run_now("n"),  # with no worker yet, no line is given up
+        lambda: None,
+        lambda: nightly.leases.renew([], Worker("test", [], "working", 0.0, context=1000)),
+    ]
+    outcome, _ = nightly.fire(lambda: events.pop(0)() if events else nightly.work())
+    typo, sound = read_sheet(nightly.output / outcome.output)
+    assert not events and (outcome.status, typo["status"], sound["status"]) == ("completed", "error", "ok")
+    assert "no running worker serves the model" in typo["notes"]
+
+
 def test_results_that_left_a_full_redis_reach_the_file_after_a_crash(nightly, redis_server):
     nightly.write(**{f"{number}.txt": f"Text {number}" for number in range(3)})
     nightly.schedules.run_now("n")

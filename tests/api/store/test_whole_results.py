@@ -2,8 +2,10 @@
 
 import json
 import os
+import time
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import openai
 import pytest
@@ -11,8 +13,12 @@ import pytest
 from haloq.api import Client, HaloqError
 from haloq.api.http.keeper import take_results
 from haloq.api.http.result_files import ResultFile
+from haloq.api.schedules.schedule import Schedule
+from haloq.api.schedules.store import Schedules
+from haloq.api.schedules.timetable import Timetable
 from haloq.api.sources.feeding import Window
 from haloq.api.sources.jsonl import JsonlSource
+from haloq.api.sources.recipe import Recipe
 from haloq.api.sources.submission import create_batch, feed_batch
 from haloq.api.store.batches import Batches
 from haloq.api.store.leases import Leases
@@ -114,6 +120,42 @@ def test_a_plain_wait_ends_and_its_results_can_be_written(small, haloq, tmp_path
     assert "the results outgrew Redis" in command.finish().stderr
     haloq("results", command.stdout.strip(), "--output", tmp_path / "out.jsonl", *redis)
     assert [line["custom_id"] for line in read_jsonl(tmp_path / "out.jsonl")] == list(map(str, range(400)))
+
+
+@pytest.mark.parametrize(
+    "keeper", ["scheduler", *(pytest.param(each, marks=pytest.mark.slow) for each in ("submit", "serve"))]
+)
+def test_a_keeper_that_returns_to_a_full_redis_empties_it(small, haloq, tmp_path, keeper):
+    source, redis = write_jsonl(tmp_path / "in.jsonl", chat_lines(12)), ["--redis", small.connection.url]
+
+    def start():
+        if keeper == "submit":
+            return haloq.start("submit", source, "--output", tmp_path / "out.jsonl", *redis), None
+        return haloq.server(redis[1]) if keeper == "serve" else (haloq.start(keeper, *redis), None)
+
+    command, base_url = start()
+    if keeper == "scheduler":
+        schedules = Schedules(small.connection)
+        timetable = Timetable("0 2 1 1 *", "UTC")
+        schedules.save(Schedule("n", Recipe([str(source)]), timetable, str(tmp_path), settle_seconds=0))
+        schedules.run_now("n")
+    elif keeper == "serve":
+        api = openai.OpenAI(base_url=base_url, api_key="unused")
+        file = api.files.create(file=source, purpose="batch")
+        api.batches.create(input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h")
+    (batch,) = wait_until(lambda: [each for each in small.active() if each.sealed])
+    command.process.terminate()
+    command.process.wait()
+    with small.connection.commands() as admin:  # so that its results fill it, and no passing buffer
+        admin.config_set("maxmemory", 0)
+        (worker := Answerer(small, MAXMEMORY_MIB * 2**20 // 8)).work()
+        admin.config_set("maxmemory", MAXMEMORY_MIB * 2**20)
+    start()
+    finish(small, batch.id, lambda: worker.work() or time.sleep(0.01))
+    assert small.status(batch.id).counts.succeeded == 12
+    if keeper == "scheduler":
+        (firing,) = wait_until(lambda: schedules.state("n").finished)
+        assert len(read_jsonl(Path(firing.outcome.output))) == 12
 
 
 def test_batches_of_the_server_may_outgrow_redis(small, haloq):
