@@ -4,6 +4,7 @@ import ssl
 import subprocess
 import time
 
+import psutil
 import pytest
 
 from haloq.api import Client, HaloqError
@@ -141,6 +142,18 @@ def test_a_stop_hands_work_back_even_when_the_engine_is_stuck(haloq, redis_serve
     worker.process.terminate()
     assert worker.process.wait(10) == 0
     assert client.status(batch.id).queues[0].waiting == 1
+
+
+def test_a_suspended_worker_obeys_a_stop(haloq, redis_server, client, model):
+    """As after Ctrl-Z and `kill %1`. The kernel then gives the signal to any of its threads."""
+    worker = haloq.worker(redis_server.url, model)
+    record_when(client, lambda worker: worker.state == "idle")
+    process = psutil.Process(worker.process.pid)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+    process.terminate()
+    process.resume()
+    worker.finish()
 
 
 def test_a_stalled_engine_is_replaced(haloq, redis_server, client, model):

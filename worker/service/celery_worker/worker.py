@@ -45,7 +45,8 @@ def run_worker(dispatcher: Dispatcher) -> None:
     # Not in this thread, so that a broker that does not answer cannot delay a stop.
     celery_thread = threading.Thread(target=worker.start, daemon=True)
     celery_thread.start()
-    worker.engine.ended.wait()
+    while not worker.engine.ended.wait(HEARTBEAT_SECONDS):
+        pass  # a signal that another thread caught is handled only once this one wakes
     last_moment = min(time.monotonic() + _FAREWELL_SECONDS, worker.engine.request_stop() + _STOP_SECONDS)
     for thread in (worker.intake_thread, celery_thread):
         thread.join(max(last_moment - time.monotonic(), 0))
