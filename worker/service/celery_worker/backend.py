@@ -1,4 +1,4 @@
-"""Celery's result store, made to wait out a Redis that is down, full or read-only."""
+"""Celery's result store, made to wait out a Redis that is down, full or read-only, and to keep results."""
 
 from typing import Any
 
@@ -9,6 +9,13 @@ from redis.retry import Retry
 
 _RETRY_SECONDS = 0.5
 _FOR_EVER = -1
+_SET_UNLESS_ENDED = """
+local state = redis.call('GETRANGE', KEYS[1], 0, 31):match('^{"status": "(%u+)"')
+if state ~= 'SUCCESS' and state ~= 'FAILURE' and state ~= 'REVOKED' then
+  redis.call('SETEX', KEYS[1], ARGV[2], ARGV[1])
+  redis.call('PUBLISH', KEYS[1], ARGV[1])
+end
+"""
 
 
 class PatientBackend(RedisBackend):  # type: ignore[misc]
@@ -22,3 +29,7 @@ class PatientBackend(RedisBackend):  # type: ignore[misc]
 
     def on_chord_part_return(self, *arguments: Any) -> Any:
         return self.ensure(super().on_chord_part_return, arguments)
+
+    def _set(self, key: bytes, value: str, expires: int | None = None) -> None:
+        """Celery looks and then writes, so a worker that slept in between would replace a result."""
+        self.client.eval(_SET_UNLESS_ENDED, 1, key, value, expires or self.expires)
