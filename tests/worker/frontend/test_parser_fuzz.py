@@ -56,3 +56,13 @@ def test_any_tokens_parse_and_what_was_streamed_stands(architecture, rounds):
         for text in (parsed.content, parsed.reasoning, *(call.arguments for call in parsed.calls)):
             text.encode()  # no stand-in for a marker is left in it
     assert architecture == "llama" or Phase.CALLS in phases
+
+
+def test_a_marker_within_a_call_s_arguments_is_spelled_out():
+    frontend = tiny_frontend("qwen3")
+    body = {"messages": [USER], "tools": [TOOL], "thinking": {"type": "disabled"}}
+    parser = frontend.format.reply(parse_body(ENDPOINTS[0], body)).new_parser()
+    text = '<tool_call>\n{"name": "f", "arguments": {"a": ["<think>"]}}\n</tool_call>'
+    for token in frontend.tokenizer.encode_segments(frontend.tokenizer.with_markers(text)):
+        parser.feed(token)
+    assert [call.arguments for call in parser.result().calls] == ['{"a": ["<think>"]}']

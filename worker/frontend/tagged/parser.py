@@ -13,6 +13,7 @@ from haloq.worker.frontend.tokenizer import Marker, Tokenizer
 
 # Decoded text never holds a surrogate.
 _STAND_INS = {marker: chr(0xD800 + index) for index, marker in enumerate(MARKERS)}
+_SPELLINGS = {ord(stand_in): marker.spelling for marker, stand_in in _STAND_INS.items()}
 _NAME = re.compile(r"[\w:-]*")
 
 
@@ -60,7 +61,8 @@ class TaggedParser(Parser):
         )
         texts = written.split(_STAND_INS[CALL])[1:]
         calls = (self._read_call(text, is_open and at == len(texts)) for at, text in enumerate(texts, 1))
-        return list(filter(None, calls))
+        # A marker within a value is part of that value.
+        return [Call(call.name, call.arguments.translate(_SPELLINGS)) for call in calls if call]
 
     def _add_text(self, data: bytes) -> None:
         if self._skips_newlines:
