@@ -232,7 +232,7 @@ def test_a_window_that_ends_keeps_finished_results(client):
 @pytest.mark.parametrize("ending", ["complete", "cancel", "delete", "abandon"])
 def test_a_batch_that_has_ended_leaves_nothing_behind(client, redis_server, ending):
     source = JsonlSource.from_requests([chat_line("a", "x" * 9000), chat_line("b", model="m"), {}])
-    batch_id = create_batch(store_of(client), source, key="k", keep_seconds=1).id
+    batch_id = create_batch(store_of(client), source, key="k", keep_seconds=1000).id
     if ending == "abandon":
         with pytest.raises(KeyboardInterrupt):
             feed_batch(
@@ -246,7 +246,9 @@ def test_a_batch_that_has_ended_leaves_nothing_behind(client, redis_server, endi
             batch_id
         )
     indexes = {b"haloq:format", b"haloq:fence", b"haloq:retries", b"haloq:batches", b"haloq:active"}
-    wait_until(lambda: set(redis_server.admin.keys()) <= indexes, seconds=10)
+    for key in set(redis_server.admin.keys()) - indexes:
+        assert 0 < redis_server.admin.ttl(key) <= 1000, key
+        redis_server.admin.delete(key)  # as Redis will
     with pytest.raises(NotFoundError):
         client.status(batch_id)
     assert list(client.batches()) == []
