@@ -45,9 +45,8 @@ def _about_chat(request: ChatBody, tokenizer: Tokenizer) -> list[str]:
     if request.verbosity != "medium":
         found.append("verbosity has no effect on this model; ask for the length that you want in the prompt")
     # A document may well mention a marker, but a templated prompt begins with one.
-    openings = (
-        part.text or "" for each in request.messages if each.role == "user" for part in each.content[:1]
-    )
+    own = (each for each in request.messages if each.role in ("system", "developer", "user"))
+    openings = (part.text or "" for each in own for part in each.content[:1])
     if marker := next(filter(None, map(tokenizer.opening_marker, openings)), None):
         found.append(
             f"a message begins with the marker {marker}, which is taken as plain text. If you applied the "

@@ -91,6 +91,7 @@ def test_a_templated_prompt_is_warned_of_in_a_chat_too(deepseek):
 
     assert "parse_special" in warnings(f"\n{USER.spelling}Hi{ASSISTANT.spelling}")[0]
     assert not warnings(f"What does {USER.spelling} mean?")
+    assert prepare(deepseek, messages=[{"role": "system", "content": USER.spelling}, USUAL]).warnings
 
 
 USUAL = {"role": "user", "content": "Hi"}
