@@ -18,6 +18,9 @@ _LEAST_BOX, _MOST_BOX = 5, 22
 _MOST_COVERS = 2_000
 _LIKE_SHADES = 12
 WHITE = 255
+_PATTERN = 191  # the shade that PDFium gives any pattern
+# In units of the font's size.
+_THICKEST_STROKE, _HIGHEST_WAVE, _DASH_GAP = 0.3, 0.8, 0.3
 _CELL = 8  # points in a cell of the indexes
 
 
@@ -29,6 +32,14 @@ class _Cover(NamedTuple):
     shade: int | None
 
 
+class _Band(NamedTuple):
+    """Too high for a rule, but it may be a thick or wavy stroke through text."""
+
+    box: Box
+    order: int
+    most_height: float  # for that, in units of the font's size
+
+
 class Drawings:
     def __init__(self, page: pypdfium2.PdfPage, quarters: int) -> None:
         self.picture_area = 0.0
@@ -36,6 +47,7 @@ class Drawings:
         self.is_blank = True
         self._rules: dict[int, list[Box]] = defaultdict(list)  # horizontal ones, by height
         self._walls: dict[int, list[Box]] = defaultdict(list)  # vertical ones, by place
+        self._bands: dict[int, list[_Band]] = defaultdict(list)  # by height
         self._squares: list[Box] = []
         self._marks: list[Box] = []
         self._blots: list[Box] = []
@@ -69,6 +81,23 @@ class Drawings:
     def rules_between(self, bottom: float, top: float) -> list[Box]:
         cells = range(int(bottom // _CELL), int(top // _CELL) + 1)[:8]
         return [rule for cell in cells for rule in self._rules.get(cell, ()) if bottom < rule.bottom < top]
+
+    def strokes_through(self, baseline: float, size: float, owner: int) -> list[Box]:
+        """With their dots and dashes joined. A band that is drawn before the text only highlights it."""
+        bottom, top = baseline + 0.15 * size, baseline + 0.5 * size
+        strokes: list[Box] = []
+        for rule in sorted(self.rules_between(bottom, top), key=lambda rule: (round(rule.top), rule.left)):
+            if strokes and abs(strokes[-1].top - rule.top) < 0.1 and strokes[-1].gap(rule) < _DASH_GAP * size:
+                rule = strokes.pop().union(rule)
+            strokes.append(rule)
+        return strokes + [
+            box
+            for cell in range(int(bottom // _CELL), int(top // _CELL) + 1)[:8]
+            for box, order, most_height in self._bands.get(cell, ())
+            if bottom < (box.bottom + box.top) / 2 < top
+            and box.height < most_height * size
+            and order > self._text_order.get(owner, order)
+        ]
 
     def has_wall(self, left: float, right: float, y: float) -> bool:
         if not self._walls:
@@ -146,6 +175,12 @@ class Drawings:
             elif stroke.value:
                 for edge in edges:
                     self._add_edge(edge)
+            if box.width > box.height >= _THIN:
+                if fill.value and len(points) <= 5 and WHITE - (shade := shade_of(path)) >= _LIKE_SHADES:
+                    # A browser prints a wave as a rectangle that is filled with a pattern.
+                    self._add_band(box, _HIGHEST_WAVE if shade == _PATTERN else _THICKEST_STROKE)
+                elif not fill.value and len(points) > 4 and list(xs) == sorted(xs):
+                    self._add_band(box, _HIGHEST_WAVE)
             if is_small and len(outlines) == 1:
                 self._add_control(box, points)
             if fill.value and min(box.width, box.height) >= _LEAST_BOX and len(points) <= 6:
@@ -162,6 +197,10 @@ class Drawings:
         elif is_round and box.width >= _LEAST_BOX + 1 and len(self._rounded) < 500:
             self._rounded[box] = False
 
+    def _add_band(self, box: Box, most_height: float) -> None:
+        bands = self._bands[int((box.bottom + box.top) // (2 * _CELL))]
+        bands.append(_Band(box, len(self._text_order), most_height))
+
     def _add_cover(self, cover: _Cover) -> None:
         self._cover_count += 1
         cells = range(int(cover.box.bottom // _CELL), int(cover.box.top // _CELL) + 1)[:200]
@@ -169,7 +208,7 @@ class Drawings:
             self._covers[cell].append(cover)
 
     def _add_edge(self, edge: Box) -> None:
-        if edge.width > edge.height:
+        if edge.width > 0.9 * edge.height:  # a dot is part of a dotted rule
             middle = (edge.bottom + edge.top) / 2
             self.add_rule(Box(edge.left, middle, edge.right, middle))
         else:

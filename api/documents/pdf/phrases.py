@@ -15,6 +15,7 @@ from haloq.api.documents.pdf.glyphs import Glyph, is_right_to_left
 # Distances are in units of the font's size.
 CELL_GAP = 1.0
 _WORD_GAP = 0.2
+_RULED_GAP = 0.1  # a browser's cells may be closer than words
 _LONGEST_EXPONENT = 16
 _BAND = 16  # points in a band of the index of runs
 _MOST_HOSTS = 50
@@ -116,7 +117,7 @@ def _runs(glyphs: Sequence[Glyph], drawings: Drawings) -> Iterator[tuple[list[Gl
 
 def _is_ruled_off(last: Glyph, glyph: Glyph, drawings: Drawings) -> bool:
     gap = glyph.box.left - last.box.right
-    return _WORD_GAP < gap / glyph.size < 3 and drawings.has_wall(
+    return _RULED_GAP < gap / glyph.size < 3 and drawings.has_wall(
         last.box.right, glyph.box.left, glyph.baseline
     )
 
@@ -144,7 +145,7 @@ def _phrase(run: list[Glyph], drawings: Drawings, after_rule: bool) -> Phrase:
     # A longer line that crosses the text belongs to the paper.
     strokes = [
         rule
-        for rule in drawings.rules_between(main.baseline + 0.15 * main.size, main.baseline + 0.5 * main.size)
+        for rule in drawings.strokes_through(main.baseline, main.size, run[0].owners[0])
         if box.left - main.size < rule.left and rule.right < box.right + main.size
     ]
     if not strokes and all(glyph.baseline == main.baseline and not glyph.pen.font for glyph in run):

@@ -114,11 +114,37 @@ def ring(x, y, radius):
         ),
         (typed((66, 700, "Yes"), (66, 684, "No")) + BOXES + b"50 699 9 9 re f", "[x] Yes\n[ ] No"),
         (typed((66, 700, "Yes"), (66, 684, "No")) + b"50 699 9 9 re 50 683 9 9 re B", "Yes\nNo"),
+        (typed((50, 700, "12"), (62.9, 700, "34")) + b"62 690 m 62 720 l S", "12 | 34"),
     ],
-    ids=range(28),
+    ids=range(29),
 )
 def test_a_page_keeps_the_meaning_of_its_looks(reader, content, text):
     assert reader.read(pdf_of(content)).text == text
+
+
+def pieces(width, height, step):
+    return b"".join(b"%g 702.5 %g %g re f " % (50 + at, width, height) for at in range(0, 11, step))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "text"),
+    [
+        (b"", b"/Pattern cs /P scn 50 701 11 4 re f", "~~70~~ 50"),
+        (b"", b"50 703 m 52 706 53 700 55 703 c 57 706 59 700 61 703 c S", "~~70~~ 50"),
+        (b"", b"50 702 11 2.5 re f", "~~70~~ 50"),
+        (b"", pieces(1, 1, 2), "~~70~~ 50"),
+        (b"", pieces(2, 0.7, 3), "~~70~~ 50"),
+        (b"", b"/Pattern cs /P scn 50 696 11 4 re f", "7050"),
+        (b"1 1 0 rg 50 701 11 2.5 re f 0 g ", b"", "7050"),
+        (b"", b"/Pattern cs /P scn 50 698 11 11 re f", "7050"),
+    ],
+    ids=["a browser's wave", "a drawn wave", "thick", "dotted", "dashed", "beneath", "behind", "hatched"],
+)
+def test_a_stroke_of_any_style_strikes_text_out(reader, before, after, text):
+    tile = b"/PatternType 1/PaintType 1/TilingType 1/BBox[0 0 4 4]/XStep 4/YStep 4/Resources<<>>"
+    wave = stream(b"0 1 m 2 3 l 4 1 l S").replace(b"<<", b"<<" + tile)
+    page = pdf_of(before + typed((50, 700, "7050")) + after, more=[wave])
+    assert reader.read(page.replace(b"<</Font<<", b"<</Pattern<</P 6 0 R>>/Font<<")).text == text
 
 
 @pytest.mark.parametrize("shown", [0, 90])
