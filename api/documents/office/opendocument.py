@@ -19,13 +19,14 @@ from haloq.api.documents.notation import (
 )
 from haloq.api.documents.office.blocks import SLIDE, Sheet, Writer, parse
 from haloq.api.documents.office.package import Element, Package, attribute, local_name, replace, sibling_kind
-from haloq.api.documents.office.sheets import DRAWINGS, HIDDEN_CELLS
+from haloq.api.documents.office.sheets import CONDITIONAL_STRIKE, DRAWINGS, HIDDEN_CELLS, margin_notes
 from haloq.api.documents.office.slides import SPEAKER_NOTES
 
 _TEXT, _DRAW, _PRESENTATION = (
     f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("text", "drawing", "presentation")
 )
 _CELLS = ("{*}table-cell", "{*}covered-table-cell")
+_PRINT_FIELDS = ("sheet-name", "page-number", "page-count", "date", "time", "title", "file-name")
 _UNSIGNED = re.compile(r"[^-\u2212\u2013(1-9]*+[1-9][^-\u2212\u2013(]*+")
 
 Style = dict[str, str]
@@ -70,10 +71,16 @@ class _Styles:
         }
         faces = (face for part in parts for face in part.iterfind("*/{*}font-face"))
         self.fonts = {attribute(face, "name"): font_mark(attribute(face, "font-family")) for face in faces}
+        self._pages = {attribute(page, "name"): page for page in parts[0].iterfind("*/{*}master-page")}
         self._known: dict[str, Style] = {}
+        self.striking_on_condition = {
+            name
+            for name, style in self._styles.items()
+            if any(_is_struck(self.of(rule, "apply-style-name")) for rule in style.iterchildren("{*}map"))
+        }
 
-    def of(self, element: Element) -> Style:
-        own = name = attribute(element, "style-name")
+    def of(self, element: Element, key: str = "style-name") -> Style:
+        own = name = attribute(element, key)
         if own not in self._known:
             chain: dict[str, Element] = {}
             while name in self._styles and name not in chain:
@@ -82,6 +89,14 @@ class _Styles:
             groups = (group for style in reversed(chain.values()) for group in style)
             self._known[own] = {key: value for group in groups for key, value in _settings(group).items()}
         return self._known[own]
+
+    def margins(self, table: Element) -> Iterator[str]:
+        """The text of a sheet's header and footer for printing, without their fields."""
+        name = attribute(self._styles.get(attribute(table, "style-name")), "master-page-name", "Default")
+        for margin in self._pages.get(name, ()):
+            for each in margin.iter("{*}*") if attribute(margin, "display") != "false" else ():
+                yield each.tail or ""
+                yield "" if local_name(each) in _PRINT_FIELDS else each.text or ""
 
     def is_white(self, paragraph: Element) -> bool:
         """Whether some of its text is, with no colour behind it."""
@@ -103,6 +118,10 @@ def _settings(group: Element) -> Style:
     if "text-line-through-type" in settings:
         settings.setdefault("text-line-through-style", settings["text-line-through-type"])
     return settings
+
+
+def _is_struck(style: Style) -> bool:
+    return style.get("text-line-through-style", "none") != "none"
 
 
 def _tick_bullets(parts: list[Element], body: Element, styles: _Styles) -> None:
@@ -141,7 +160,7 @@ def _mark(element: Element, styles: _Styles, inherited: Style) -> None:
         Mark.HIDDEN if style.get("display") == "none" else None,
         styles.fonts.get(style.get("font-name", "")) or font_mark(style.get("font-family", "")),
         Mark.LOWERED if rise.startswith(("sub", "-")) else None if rise in ("0", "0%") else Mark.RAISED,
-        Mark.STRUCK if style.get("text-line-through-style", "none") != "none" else None,
+        Mark.STRUCK if _is_struck(style) else None,
     ]
     holds_text = any(marks) and local_name(element) in ("p", "h", "span", "a")
     if holds_text:
@@ -198,6 +217,14 @@ def _span(beside: Element, text: str) -> Element:
 
 def _sheet(table: Element, styles: _Styles) -> Sheet:
     notes = [DRAWINGS] if next(table.iter(f"{_DRAW}frame", f"{_DRAW}custom-shape"), None) is not None else []
+    notes += margin_notes(styles.margins(table))
+    used = (
+        attribute(each, key)
+        for each in table.iter("{*}*")
+        for key in ("style-name", "default-cell-style-name")
+    )
+    if styles.striking_on_condition and not styles.striking_on_condition.isdisjoint(used):
+        notes.append(CONDITIONAL_STRIKE)
     hidden_columns, end = [], 0
     for column in table.iter("{*}table-column"):
         start, end = end, end + int(attribute(column, "number-columns-repeated", "1"))

@@ -1,7 +1,7 @@
 """An Excel workbook, sheet by sheet, with its numbers as they are shown."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import NamedTuple
 
@@ -17,10 +17,11 @@ from haloq.api.documents.notation import (
 )
 from haloq.api.documents.office.blocks import Sheet, Writer, parse
 from haloq.api.documents.office.package import Element, Package, attribute, is_on, sibling_kind
-from haloq.api.documents.office.xls import as_xlsx, open_xls
+from haloq.api.documents.office.xls import as_xlsx, extras_of, open_xls
 
 HIDDEN_CELLS = Note("hidden rows or columns are left out")
 DRAWINGS = Note("pictures, charts or text boxes are left out")
+CONDITIONAL_STRIKE = Note("a conditional format may strike out cells, which are read as if it did not")
 _XLS_DRAWING = b"\0\0\x10\xf0\x12\0\0\0"  # heads the record that ties a shape to its cells
 _LOOKS = re.compile(r"\[(?:[a-z]{3,}|color ?\d+)\]|[_*].|\\? ", re.I)  # a number format's colours and spacing
 _PRINT_CODES = re.compile(r'&"[^"]*"|&K\w{6}|&\d+|&.|(?:page|of)\b|\W', re.I)
@@ -48,6 +49,12 @@ def read_workbook(data: bytes, reading: Reading) -> Iterator[Piece]:
     yield from Writer(parse(data, "xlsx")).sheets(sheets)
 
 
+def margin_notes(texts: Iterable[str]) -> list[Note]:
+    """A header or footer that only numbers the pages says nothing."""
+    has_words = any(_PRINT_CODES.sub("", text) for text in texts)
+    return [Note("the header or footer for printing is left out")] if has_words else []
+
+
 def _rewritten(data: bytes) -> tuple[list[Sheet], bytes]:
     package = Package(data)
     return list(_xlsx_sheets(package)), package.packed()
@@ -66,12 +73,17 @@ def _xlsx_sheets(package: Package) -> Iterator[Sheet]:
         for at, style in enumerate(styles)
         if any(style.marks) or style.is_white or style.is_blank
     }
+    changes = [each for part in package.parts(main, "styles") for each in part.iterfind("{*}dxfs/{*}dxf")]
+    striking = {str(at) for at, change in enumerate(changes) if is_on(change.find("{*}font/{*}strike"))}
     is_1904 = attribute(package.xml(main).find("{*}workbookPr"), "date1904") in ("1", "true")
     epoch = datetime(1904, 1, 1) if is_1904 else datetime(1899, 12, 30)
     links = package.links(main)
     for entry in package.xml(main).iterfind("{*}sheets/{*}sheet"):
         name, shown = links[attribute(entry, "id")], entry.get("state", "visible") == "visible"
         notes = set(_rewrite(package.xml(name), strings, odd_styles, epoch)) if shown else set()
+        for rule in package.xml(name).iter("{*}cfRule") if shown else ():
+            if rule.get("dxfId") in striking or is_on(rule.find("{*}dxf/{*}font/{*}strike")):
+                notes.add(CONDITIONAL_STRIKE)
         notes |= {COMMENTS} if package.links(name, "/comments") else set()
         yield Sheet(entry.get("name", ""), shown, sorted(notes, key=lambda note: note.text))
 
@@ -115,8 +127,7 @@ def _rewrite(
         yield HIDDEN_CELLS
     if sheet.find("{*}drawing") is not None or sheet.find("{*}oleObjects") is not None:
         yield DRAWINGS
-    if any(_PRINT_CODES.sub("", each.text or "") for each in sheet.iterfind("{*}headerFooter/*")):
-        yield Note("the header or footer for printing is left out")
+    yield from margin_notes(each.text or "" for each in sheet.iterfind("{*}headerFooter/*"))
     for item in sheet.iter("{*}is"):
         _mark_runs(item)
     for cell in list(sheet.iter("{*}c")):
@@ -170,8 +181,9 @@ def _xls_sheets(data: bytes) -> tuple[list[Sheet], bytes]:
     book, sheets = open_xls(data), []
     codes = [book.format_map[looks.format_key].format_str or "General" for looks in book.xf_list]
     blank = {at for at, code in enumerate(codes) if not code.strip(";")}
-    for sheet in book.sheets():
+    for sheet, extras in zip(book.sheets(), extras_of(data, book), strict=True):
         notes = [COMMENTS] if sheet.cell_note_map else []
+        notes += margin_notes(extras.margins) + [CONDITIONAL_STRIKE] * extras.strikes_on_condition
         if any(line.hidden for line in (*sheet.rowinfo_map.values(), *sheet.colinfo_map.values())):
             notes.append(HIDDEN_CELLS)
         cells = (cell for row in sheet.get_rows() for cell in row) if blank else ()

@@ -1,9 +1,11 @@
 """A workbook of Excel 97 to 2003, written again as XLSX for the readers of that format."""
 
 import io
+import struct
+from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import olefile
 import xlrd
@@ -11,19 +13,63 @@ from xlsxwriter import Workbook
 
 from haloq.api.documents.content import encrypted
 
+_START, _END, _SHEET, _HEADER, _FOOTER, _CONDITION = 0x809, 0xA, 0x85, 0x14, 0x15, 0x1B1  # kinds of record
 
-def open_xls(data: bytes) -> xlrd.Book:
+
+class Extras(NamedTuple):
+    """What xlrd skips of a sheet."""
+
+    margins: list[str]  # the header and footer for printing
+    strikes_on_condition: bool
+
+
+def _stream(data: bytes) -> bytes:
     # xlrd's own reader of the container follows a damaged one in circles.
     file = olefile.OleFileIO(io.BytesIO(data), raise_defects=olefile.DEFECT_INCORRECT)
     if file.exists("EncryptedPackage"):
         raise encrypted("workbook")
-    data = file.openstream("Workbook" if file.exists("Workbook") else "Book").read()
+    return bytes(file.openstream("Workbook" if file.exists("Workbook") else "Book").read())
+
+
+def open_xls(data: bytes) -> xlrd.Book:
+    data = _stream(data)
     try:
         return xlrd.open_workbook(
             file_contents=data, formatting_info=True, ragged_rows=True, logfile=io.StringIO()
         )
     except xlrd.XLRDError as error:
         raise encrypted("workbook") if "encrypted" in str(error) else error from None
+
+
+def extras_of(data: bytes, book: xlrd.Book) -> Iterator[Extras]:
+    """For each of the book's sheets."""
+    stream = _stream(data)
+    for entry in (body for kind, body in _records(stream, 0) if kind == _SHEET and not body[5]):
+        margins, strikes = [], False
+        for kind, body in _records(stream, int.from_bytes(entry[:4], "little")):
+            if kind in (_HEADER, _FOOTER) and body:
+                start = 3 if book.biff_version >= 80 else 1
+                is_wide = start == 3 and any(body[2:3])
+                margins.append(body[start:].decode("utf-16-le" if is_wide else "latin-1", "replace"))
+            strikes |= kind == _CONDITION and _strikes(body)
+        yield Extras(margins, strikes)
+
+
+def _records(stream: bytes, at: int) -> Iterator[tuple[int, bytes]]:
+    """Of the part that starts there, with its charts."""
+    depth = 0
+    while at + 4 <= len(stream):
+        kind, size = struct.unpack_from("<HH", stream, at)
+        if not (depth := depth + (kind == _START) - (kind == _END)):
+            return
+        yield kind, stream[at + 4 : (at := at + 4 + size)]
+
+
+def _strikes(condition: bytes) -> bool:
+    """See DXFN in [MS-XLS]: a number format may come before the font."""
+    parts, is_custom, size = struct.unpack_from("<9xBBxH", condition.ljust(14, b"\0"))
+    font = condition[12 + ((size if is_custom & 1 else 2) if parts & 2 else 0) :]
+    return bool(parts & 4 and len(font) > 88 and font[68] & ~font[88] & 0x80)
 
 
 def as_xlsx(book: xlrd.Book) -> bytes:

@@ -21,7 +21,7 @@ from haloq.api.documents.notation import (
     table,
     tick,
 )
-from haloq.api.documents.web.styles import Style, added_text, hides, stands_apart, styles_of
+from haloq.api.documents.web.styles import Style, added_text, fills_a_box, hides, stands_apart, styles_of
 
 MAX_NESTING = 500
 MAX_TABLE_CELLS = 4_000_000
@@ -107,6 +107,10 @@ class _Writer:
             self.notes[WHITE_TEXT] = None
         if (state := node.attrs.get("aria-checked")) in ("true", "false") and tag != "input":
             text = f" {tick(state == 'true')} {text}"
+        elif style and fills_a_box(style, node) and not _shows_a_field(node):
+            self.notes[Note("boxes that only the page's styles fill are left out, and may be ticks")] = None
+        elif any("url(" in style.get(f"{side}background", "") for side in ("", "before ", "after ") if style):
+            self.notes[PICTURES] = None
         for mark in _marks(node, style) if style else ():
             text = re.sub(f"[^{_LINE}{_PARAGRAPH}{_NEWLINE}]+", marked(r"\g<0>", mark), text)
         own = _LINE if style.get("display", "").startswith(("block", "flex", "grid")) else ""
@@ -228,6 +232,13 @@ def _marks(node: LexborNode, style: Style) -> Iterator[Mark]:
         yield Mark.LOWERED
     if "line-through" in style.get("text-decoration", ""):
         yield Mark.STRUCK
+
+
+def _shows_a_field(box: LexborNode) -> bool:
+    """A real field, or the state of the parent, already says whether such a box is ticked."""
+    before = box.prev.prev if box.prev and box.prev.is_text_node else box.prev
+    is_field = box.tag == "input" or (before is not None and before.tag == "input")
+    return is_field or (box.parent is not None and "aria-checked" in box.parent.attrs)
 
 
 def _value(field: LexborNode) -> str:

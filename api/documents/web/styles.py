@@ -15,7 +15,7 @@ _DEFAULTS = {
 }
 _PROPERTY = re.compile(
     r"(?<![\w-])(display|visibility|vertical-align|text-decoration|font-family|list-style|font-size|opacity"
-    r"|position|top|bottom|left|max-height|overflow|color|background|float|content"
+    r"|position|top|bottom|left|max-height|overflow|color|background|float|content|width|height|border"
     r"|(?:margin|padding)(?:-left|-right)?)(?:-line|-type|-color|-image)?\s*:([^;]*)",
     re.IGNORECASE,
 )
@@ -24,6 +24,8 @@ _ANY_SCREEN = re.compile(r"@media\s+(only\s+)?(screen|all)(\s*,\s*\w+)*", re.IGN
 _ZERO = re.compile(r"0*\.?0+[a-z%]*(\s*!.*)?")
 _FAR_OFF = re.compile(r"-\d{3,}")
 _WIDE = re.compile(r"(?<![\d.-])(([3-9]|[1-9]\d+)(\.\d+)?p[xt]|([1-9][\d.]*|0?\.[2-9]\d*)r?em)")
+_BOX_SIZE = re.compile(r"([6-9]|[1-3]\d)(\.\d+)?p[xt]|(0?\.[4-9]\d*|[12](\.\d+)?)r?em|[2-9](\.\d+)?mm")
+_NO_PAINT = re.compile(r"$|none|0|transparent|inherit|initial|unset|white\b|#fff(fff)?\b|rgb\((255\W+){3}")
 _PSEUDO = re.compile(r"::?(?=(?:before|after)$)")
 _STRING = re.compile(r"""(?<!\()(["'])(.*?)\1""")
 _ESCAPE = re.compile(r"\\([0-9a-fA-F]{1,6}) ?")
@@ -77,6 +79,19 @@ def stands_apart(style: Style, parent: Style) -> bool:
         or parent.get("display", "").removeprefix("inline-").startswith(("flex", "grid"))
         or any(name.startswith(("margin", "padding")) and _WIDE.search(style[name]) for name in style)
     )
+
+
+def fills_a_box(style: Style, node: LexborNode) -> bool:
+    """Whether an element, or what stands before or after it, is a small empty box with a background."""
+    for side in ("", "before ", "after "):
+        ground = style.get(f"{side}background", "")
+        if _NO_PAINT.match(ground) and "url(" not in ground:
+            continue
+        is_small = all(_BOX_SIZE.match(style.get(side + name, "")) for name in ("width", "height"))
+        is_framed = node.tag in ("span", "i", "b") and not _NO_PAINT.match(style.get(f"{side}border", ""))
+        if (is_small or is_framed) and (side or not node.text().strip()):
+            return True
+    return False
 
 
 def added_text(style: Style, side: str) -> str:

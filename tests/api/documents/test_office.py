@@ -1,4 +1,4 @@
-"""The two old binary samples are the like of the documents made here, saved by LibreOffice 7.4."""
+"""The samples are the like of the documents made here, saved by LibreOffice 7.4."""
 
 import datetime
 import io
@@ -9,6 +9,7 @@ import openpyxl
 import pptx
 import pytest
 from openpyxl.cell.rich_text import CellRichText, InlineFont, TextBlock
+from openpyxl.formatting.rule import FormulaRule
 
 from haloq.api.documents.content import Image
 from haloq.api.wire.errors import RequestError
@@ -286,6 +287,27 @@ def test_a_number_that_is_only_red_keeps_its_sign_and_what_a_sheet_does_not_show
     )
     body = f'<table:table table:name="A"><table:table-row>{cells}</table:table-row></table:table>'
     assert reader.read(opendocument_of("spreadsheet", body)).text.endswith("| -0.40 | (0.40) | 0.40- | 0 |")
+
+
+def tasks():
+    book = openpyxl.Workbook()
+    plain, struck, headed, footed = book.active, *map(book.create_sheet, ("Struck", "Headed", "Footed"))
+    for sheet in book:
+        sheet.append([70, "done"])
+    for sheet, font in ((plain, {"bold": True}), (struck, {"strike": True})):
+        rule = FormulaRule(['$B1="done"'], font=openpyxl.styles.Font(**font))
+        sheet.conditional_formatting.add("A1:A9", rule)
+    plain.oddHeader.center.text, plain.oddFooter.center.text = "&A", "Page &P of &N"
+    headed.oddHeader.left.text, footed.oddFooter.right.text = "In thousands", "Черновик &P"
+    return saved(book)
+
+
+@pytest.mark.parametrize("kind", ["xlsx", "xls", "ods"])
+def test_a_conditional_strike_and_the_words_of_a_printed_margin_are_noted(reader, kind):
+    assert reader.read(tasks() if kind == "xlsx" else SAMPLES / f"tasks.{kind}").notes == [
+        "sheet 2: a conditional format may strike out cells, which are read as if it did not",
+        "sheets 3-4: the header or footer for printing is left out",
+    ]
 
 
 def test_ods(reader):

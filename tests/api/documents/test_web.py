@@ -109,6 +109,29 @@ def test_numbers_that_styles_count_are_noted(reader):
     assert found.text == "## Rent" and "numbers that the page's styles count" in found.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("body", "note"),
+    [
+        ("<i class=box style=background:#000></i>", "may be ticks"),
+        ('<i class=box style="background:#fff url(tick.png)"></i>', "may be ticks"),
+        ('<span style="border:1px solid;background-color:navy">&nbsp;</span>', "may be ticks"),
+        ("<label class=on>Yes</label>", "may be ticks"),
+        ('<p style="background-image:url(tick.png)">Yes', "pictures are left out"),
+        ("<i class=box></i><i class=box style=background:white></i>", None),
+        ("<b class=box style=background:red>3</b><div style=height:1px;background:red></div>", None),
+        ("<input type=checkbox checked hidden> <label class=on>Yes</label>", None),
+    ],
+    ids=range(8),
+)
+def test_a_box_that_only_a_background_ticks_is_noted(reader, body, note):
+    page = (
+        "<style>.box{display:inline-block;width:12px;height:12px;border:1px solid}"
+        f".on::before{{content:'';width:1em;height:1em;background:green}}</style>Paid {body}"
+    )
+    notes = reader.read(page.encode(), "a.html").notes
+    assert [note in each for each in notes] == [True] if note else not notes
+
+
 def test_nesting_past_the_limit_is_refused(reader):
     assert reader.read(b"<ul><li>" * 240 + b"a", "a.html").text.endswith("- a")
     with pytest.raises(RequestError, match="more than 500 deep"):
