@@ -228,8 +228,10 @@ class Batches:
             if reply is None:
                 raise NotFoundError(f"{batch.id} was deleted, or expired, while it was being read")
             for position, stored, request in _with_spooled(reply[1], self.spool_path(batch.id)):
-                if stored or request:
-                    yield position, records.unpack_result(stored) if stored else _not_run(batch, request)
+                if stored:
+                    yield position, records.unpack_result(stored)
+                elif request:
+                    yield position, _not_run(batch, request)
             first += len(reply[1])
 
     def peek_results(self, batch_id: str) -> dict[int, bytes]:
