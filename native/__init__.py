@@ -15,7 +15,6 @@ from haloq.native._core import (
     delta_state_width,
     rotary_angles,
     row_bytes,
-    softmax,
 )
 
 __all__ = [
@@ -33,5 +32,4 @@ __all__ = [
     "delta_state_width",
     "rotary_angles",
     "row_bytes",
-    "softmax",
 ]

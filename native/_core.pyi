@@ -40,9 +40,6 @@ class Candidates(Enum):
     RESTRICT = ...
 
 def row_bytes(type: Type, width: int) -> int: ...
-def softmax(logits: NDArray[np.float32], temperature: float) -> tuple[NDArray[np.float32], float]:
-    """The probabilities and the log-sum-exp of logits / temperature, with the same bits on any CPU."""
-
 def delta_state_width(key_width: int, value_width: int) -> int: ...
 def rotary_angles(positions: NDArray[np.int32], frequencies: NDArray[np.float32]) -> NDArray[np.float32]:
     """The `angles` of `Backend.rotate`. The product of position and frequency is rounded to f32."""
@@ -216,6 +213,8 @@ class Backend:
         entries: Pages | None,
         selected: Tensor | None,
         visible: Tensor | None,
+        angles: Tensor | None = None,
+        rounds: bool = False,
     ) -> None: ...
     def stream_weights(
         self,

@@ -1,5 +1,7 @@
 """The back end for AMD's and NVIDIA's GPUs. `haloq.worker.devices` finds one and opens this."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +15,7 @@ class GpuBackend(Backend):
 
     direct_arena: bool  # whether `allocate_arena` gives host memory, which the GPU reads in place
     overlaps_launches: bool  # a kernel is placed while the last one runs. It can only be turned off
+    fuses_rows: bool  # consecutive operations on the same rows share a launch. The bits are the same
     def __init__(
         self,
         name: str,
@@ -41,6 +44,8 @@ class GpuBackend(Backend):
         """The `launches`, graph `replays`, `copies`, `transfers` and host `waits` so far."""
     def allocate_pinned(self, nbytes: int) -> Tensor:
         """RAM that transfers and kernels can reach. The disk may write at its `host_address`."""
+    def download_during(self, tensor: Tensor, work: Callable[[], None]) -> NDArray[np.int32]:
+        """Downloads one row of up to 64 KiB, without waiting for what `work` queues meanwhile."""
     def transfer(self, spans: NDArray[np.int64], to_gpu: bool, after_fence: int) -> int:
         """Copies each span (to, from, bytes) between pinned RAM and the GPU, beside the queued work.
 

@@ -156,6 +156,8 @@ void check_sparse_attention(const SparseAttention& op) {
   REQUIRE(is_entry(op.window.type) && width > 0 && width % 64 == 0 && ints(op.ranges, rows, 2));
   REQUIRE(floats(op.sinks, 1, op.sinks.width) && floats(op.out, rows, op.sinks.width * width));
   REQUIRE(alike(op.queries, op.out));
+  REQUIRE(!op.angles || (floats(op.angles, rows, op.angles.width) && op.angles.width % 2 == 0));
+  REQUIRE(op.angles.width <= width);
   if (!op.entries.table) return REQUIRE(!op.selected && !op.visible);
   check_pages(op.entries, rows);
   REQUIRE(is_entry(op.entries.type) && op.entries.width == width);

@@ -262,6 +262,8 @@ struct Select {
 
 // An entry is both key and value for all heads. With a = q . e / sqrt(width) over the row's window entries
 // and its global ones, out = sum(exp(a) e) / (exp(sink) + sum(exp(a))).
+// With `angles`, the last values of each query first turn as in `Rotate`, and those of `out` turn back. With
+// `rounds`, `out` is then rounded as `Pack` does to E4M3_32. With either, the queries may be overwritten.
 struct SparseAttention {
   View out;
   View queries;   // [rows, heads * width]
@@ -271,6 +273,16 @@ struct SparseAttention {
   Pages entries;  // optional: F32, BF16 or packed
   View selected;  // with entries, either I32 [rows, top] as `Select` writes it,
   View visible;   // or I32 [rows, 1] to attend to all of that many
+  View angles;    // optional [rows, 2 * pairs]
+  bool rounds;
+
+  constexpr Rotate turning(const View& x, bool back) const {
+    return {x, angles, window.width, window.width - angles.width, back};
+  }
+  // Where `out` can be packed once the queries are spent.
+  constexpr View room_to_round() const {
+    return {queries.data, out.rows, out.width, queries.stride, Type::E4M3_32};
+  }
 };
 
 // ---- Hyper-connections: each token has kStreams residual streams, side by side in one row.

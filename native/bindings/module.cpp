@@ -107,15 +107,6 @@ void bind_backends(py::module_& module) {
       });
 }
 
-std::pair<Array<float>, double> softmax(const Array<float>& logits, float temperature) {
-  if (logits.ndim() != 1 || !(temperature > 0))
-    throw py::value_error("softmax takes one row and a positive temperature");
-  Array<float> probabilities(logits.size());
-  const double log_sum = cpu::usable_kernels()[0]->softmax(probabilities.mutable_data(), logits.data(),
-                                                           logits.size(), temperature);
-  return {probabilities, log_sum};
-}
-
 // In doubles: at large positions, single-precision sines are neither accurate nor the same on every machine.
 Array<float> rotary_angles(const Array<i32>& positions, const Array<float>& frequencies) {
   Array<float> angles({positions.size(), 2 * frequencies.size()});
@@ -141,6 +132,5 @@ PYBIND11_MODULE(_core, module) {
   module.attr("KEY_TILE") = haloq::kKeyTile;
   haloq::bind_types(module);
   haloq::bind_backends(module);
-  module.def("softmax", haloq::softmax);
   module.def("rotary_angles", haloq::rotary_angles);
 }

@@ -11,6 +11,8 @@
 namespace haloq {
 namespace {
 
+using namespace py::literals;
+
 // `Pages`, with its tensors kept alive.
 struct HeldPages {
   Pages pages;
@@ -114,7 +116,9 @@ void bind_operations(py::module_& module, BackendClass& backend) {
       .def("delta_net", method<DeltaNet, T, T, T, T, T, T, T, T, T, P, P, P, i64, i64, float>)
       .def("pool", method<Pool, T, T, T, T, i64>)
       .def("select", method<Select, T, T, T, T, P, Candidates, T, i64>)
-      .def("sparse_attention", method<SparseAttention, T, T, T, T, T, P, T, T>)
+      .def("sparse_attention", method<SparseAttention, T, T, T, T, T, P, T, T, T, bool>, "out"_a, "queries"_a,
+           "sinks"_a, "window"_a, "ranges"_a, "entries"_a, "selected"_a, "visible"_a, "angles"_a = nullptr,
+           "rounds"_a = false)
       .def("stream_weights", method<StreamWeights, T, T, T, T, T, i64, float, float>)
       .def("read_streams", method<ReadStreams, T, T, T, T, float>)
       .def("write_streams", method<WriteStreams, T, T, T>)

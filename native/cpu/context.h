@@ -66,7 +66,6 @@ struct Context {
 struct Kernels {
   const char* instruction_set;
   void (*launch)(const Operation&, const Context&);
-  double (*softmax)(float* probabilities, const float* logits, i64 count, float temperature);
 };
 
 namespace portable {

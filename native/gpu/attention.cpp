@@ -20,6 +20,19 @@ const Kernel<SplitAttention>* fast_attention(i64 head_width) {
   return head_width < 128 ? &kernel::attention : nullptr;
 }
 
+// Only the kernel for DeepSeek's width turns and rounds by itself.
+void in_parts(const SparseAttention& op, const Context& context) {
+  SparseAttention plain = op;
+  plain.angles = {}, plain.rounds = false;
+  if (op.angles) launch(op.turning(op.queries, false), context);
+  sparse_attention(plain, context);
+  if (op.angles) launch(op.turning(op.out, true), context);
+  if (op.rounds) {
+    launch(Pack{op.room_to_round(), op.out}, context);
+    launch(Gather{op.out, op.room_to_round(), {}}, context);
+  }
+}
+
 }  // namespace
 
 void attention(const Attention& op, const Context& context) {
@@ -47,6 +60,7 @@ void attention(const Attention& op, const Context& context) {
 
 void sparse_attention(const SparseAttention& op, const Context& context) {
   require_head_width(op.window.width);
+  if ((op.angles || op.rounds) && (context.exact || op.window.width != 512)) return in_parts(op, context);
   if (context.exact || op.window.width > kFastEntryWidth) {
     return context.device.launch(kernel::sparse_attention_exact, {op.out.rows, op.sinks.width}, op);
   }

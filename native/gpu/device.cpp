@@ -52,15 +52,21 @@ int Device::runtime_version() {
   return version;
 }
 
+Counts Device::counts() {
+  const Lock lock = enter();
+  return counts_;
+}
+
 // ---- Errors
 
-Device::Lock Device::enter() {
+Device::Lock Device::enter(bool ends_fusion) {
   Lock lock(mutex_);
   if (!failure_.empty()) throw GpuError(failure_);
   if (current_device != identity_) {
     check(runtime_->make_current(), "choosing the device");
     current_device = identity_;
   }
+  if (ends_fusion) end_fusion();
   return lock;
 }
 

@@ -12,6 +12,7 @@
 
 #include "backend.h"
 #include "gpu/kernels.h"
+#include "gpu/row_fusion.h"
 #include "gpu/runtime.h"
 
 namespace haloq::gpu {
@@ -44,7 +45,7 @@ class Device : public std::enable_shared_from_this<Device> {
   i32 shared_bytes_limit() const { return runtime_->shared_bytes_limit; }
   int runtime_version();
   bool& overlaps_launches() { return runtime_->overlaps_launches; }
-  Counts counts() const { return counts_; }
+  Counts counts();
 
   std::shared_ptr<Buffer> allocate(i64 bytes);
   // The host's own pages, locked if the limit allows, which the GPU reads in place.
@@ -56,6 +57,8 @@ class Device : public std::enable_shared_from_this<Device> {
   void launch(const Kernel<Arguments>& kernel, Grid grid, const Arguments& arguments) {
     launch(kernel.name, kernel.threads, kernel.shared_bytes, grid, &arguments, sizeof arguments);
   }
+  // Holds the step back until the next call, which may add another to its launch.
+  void launch_fused(RowFusion::Step step);
   void copy(void* to, const void* from, i64 bytes, int direction);
 
   i64 fence();
@@ -112,7 +115,9 @@ class Device : public std::enable_shared_from_this<Device> {
   struct Recording;
   using Lock = std::unique_lock<std::recursive_mutex>;
 
-  Lock enter();
+  // Every call begins with this. Most end the fusion of rows, so that the steps held back are queued.
+  Lock enter(bool ends_fusion = true);
+  void end_fusion();
   void check(int error, const char* call);
   void check_allocation(int error, const char* call, i64 bytes);
   [[noreturn]] void fail(const std::string& why);
@@ -147,6 +152,7 @@ class Device : public std::enable_shared_from_this<Device> {
   std::map<std::string, Function, std::less<>> functions_;
   Queue work_, transfers_;
   std::vector<void*> spare_events_, spare_timing_events_;
+  RowFusion fusion_;
   Counts counts_;
   std::shared_ptr<Recording> recording_;
   void* timer_start_ = nullptr;

@@ -54,6 +54,20 @@ void Device::launch(const char* name, i32 threads, i32 shared_bytes, Grid grid, 
   recording_ ? note(launch, arguments, bytes) : issue(launch, arguments, bytes);
 }
 
+void Device::launch_fused(RowFusion::Step step) {
+  const Lock lock = enter(false);
+  if (!fusion_.takes(step)) end_fusion();
+  fusion_.steps.push_back(std::move(step));
+}
+
+void Device::end_fusion() {
+  if (fusion_.steps.empty()) return;
+  const RowFusion held = std::exchange(fusion_, {});
+  const RowFusion::Step& first = held.steps.front();
+  if (held.steps.size() > 1) return launch(kernel::fused_rows, {first.rows}, held.fused());
+  launch(first.name, first.threads, 0, {first.rows, first.step.chunks}, first.step.arguments, first.bytes);
+}
+
 void Device::send(const Launch& launch, const void* arguments, std::size_t bytes) {
   check(runtime_->launch(launch.function->handle, launch.grid, launch.threads, launch.shared_bytes,
                          work_.stream, arguments, bytes),

@@ -62,7 +62,7 @@ struct Stage {
   View x;        // as wide as one part
   View pairs;    // for experts: which choice each row is
   View weights;  // for experts
-  View up;       // for their hidden rows, where x is the gate and is overwritten
+  View up;       // for their hidden rows, where x is the gate and may be overwritten
   float limit;
 };
 
@@ -132,6 +132,40 @@ struct SampleBlocks {
 
 constexpr i32 kLargestDeltaKeyWidth = 128;
 
+// ---- Fused rows
+
+// Operations in which a workgroup of 256 needs only its own row. A launch can take it through several.
+// clang-format off
+#define HALOQ_ROW_STEPS(X)                                                                       \
+  X(Scale, scale) X(Add, add) X(RmsNorm, rms_norm) X(Rotate, rotate) X(Swiglu, swiglu)           \
+  X(SigmoidGate, sigmoid_gate) X(AddExperts, add_experts) X(StoreKeys, store_keys)               \
+  X(StreamSums, stream_weights) X(ReadStreams, read_streams) X(WriteStreams, write_streams)      \
+  X(Stage, matmul_stage)
+// clang-format on
+
+struct RowStep {
+#define HALOQ_KIND(Op, name) Op,
+#define HALOQ_MEMBER(Op, name) Op name;
+  enum class Kind : u32 { HALOQ_ROW_STEPS(HALOQ_KIND) };
+  constexpr RowStep() : arguments{} {}
+
+  Kind kind = {};
+  u32 chunks = 0;  // the y of its own kernel's grid
+  union {
+    u8 arguments[sizeof(StoreKeys)];
+    HALOQ_ROW_STEPS(HALOQ_MEMBER)
+  };
+#undef HALOQ_MEMBER
+#undef HALOQ_KIND
+};
+
+constexpr u32 kMostRowSteps = 4;
+
+struct FusedRows {
+  RowStep steps[kMostRowSteps];
+  u64 count = 0;
+};
+
 template <class T>
 struct Kernel {
   using Arguments = T;
@@ -192,6 +226,7 @@ DECLARE(stream_weights_sum, StreamSums, 256)
 DECLARE(stream_weights, StreamSums, 32)
 DECLARE(read_streams, ReadStreams, 256)
 DECLARE(write_streams, WriteStreams, 256)
+DECLARE(fused_rows, FusedRows, 256)
 DECLARE(engram_gate, EngramGate, 256)
 DECLARE(matmul_stage, Stage, 256)
 DECLARE(experts_stage, GroupList, 256)

@@ -39,13 +39,13 @@ void gather(const Gather& op, const Context& context) {
 void pack(const Pack& op, const Context& context) { context.device.launch(kernel::pack, {op.x.rows}, op); }
 
 void scale(const Scale& op, const Context& context) {
-  context.device.launch(kernel::scale, by_chunks(op.x), op);
+  context.launch_step(kernel::scale, by_chunks(op.x), op);
 }
 
-void add(const Add& op, const Context& context) { context.device.launch(kernel::add, by_chunks(op.x), op); }
+void add(const Add& op, const Context& context) { context.launch_step(kernel::add, by_chunks(op.x), op); }
 
 void rms_norm(const RmsNorm& op, const Context& context) {
-  context.device.launch(kernel::rms_norm, {op.x.rows}, op);
+  context.launch_step(kernel::rms_norm, {op.x.rows}, op);
 }
 
 void layer_norm(const LayerNorm& op, const Context& context) {
@@ -57,7 +57,7 @@ void gelu(const Gelu& op, const Context& context) {
 }
 
 void swiglu(const Swiglu& op, const Context& context) {
-  context.device.launch(kernel::swiglu, by_chunks(op.out), op);
+  context.launch_step(kernel::swiglu, by_chunks(op.out), op);
 }
 
 void route(const Route& op, const Context& context) {
@@ -71,7 +71,7 @@ void pool(const Pool& op, const Context& context) {
 }
 
 void store_keys(const StoreKeys& op, const Context& context) {
-  context.device.launch(kernel::store_keys, by_chunks(op.keys), op);
+  context.launch_step(kernel::store_keys, by_chunks(op.keys), op);
 }
 
 void stream_weights(const StreamWeights& op, Context context) {
@@ -83,30 +83,32 @@ void stream_weights(const StreamWeights& op, Context context) {
     gather({plain, op.projection, {}}, context);
     context.reserve(plain.rows * plain.stride);
   }
+  context.reserve(context.workspace_bytes /
+                  2);  // so that the rows of a product can be staged in the same launch
   const i64 step = share_workspace(context, op.out.rows, all.sums);
   for (i64 first = 0; first < op.out.rows; first += step) {
     const i64 rows = std::min(step, op.out.rows - first);
     all.weights.out = rows_of(op.out, first, rows), all.weights.streams = rows_of(op.streams, first, rows);
     context.device.launch(kernel::stream_weights_sum, {tiles(rows, kWeighedRows), chunks}, all);
-    context.device.launch(kernel::stream_weights, {rows}, all);
+    context.launch_step(kernel::stream_weights, {rows}, all);
   }
 }
 
 void read_streams(const ReadStreams& op, const Context& context) {
-  context.device.launch(kernel::read_streams, {op.out.rows}, op);
+  context.launch_step(kernel::read_streams, {op.out.rows}, op);
 }
 
 void write_streams(const WriteStreams& op, const Context& context) {
-  context.device.launch(kernel::write_streams, by_chunks(op.y), op);
+  context.launch_step(kernel::write_streams, by_chunks(op.y), op);
 }
 
 void rotate(const Rotate& op, const Context& context) {
   const i64 pairs = op.x.width / op.head_width * op.angles.width / 2;
-  context.device.launch(kernel::rotate, {op.x.rows, tiles(pairs, kChunk)}, op);
+  context.launch_step(kernel::rotate, {op.x.rows, tiles(pairs, kChunk)}, op);
 }
 
 void add_experts(const AddExperts& op, const Context& context) {
-  context.device.launch(kernel::add_experts, by_chunks(op.sum), op);
+  context.launch_step(kernel::add_experts, by_chunks(op.sum), op);
 }
 
 void engram_gate(const EngramGate& op, const Context& context) {

@@ -16,6 +16,15 @@ struct Context {
   bool exact;
   u8* workspace;
   i64 workspace_bytes;
+  bool fuses_rows = true;
+
+  // For one of HALOQ_ROW_STEPS. With few rows, a wide one is better shared out over many workgroups.
+  template <class Op>
+  void launch_step(const Kernel<Op>& kernel, Grid grid, const Op& op) const {
+    const bool pays = grid.y <= most_fused_chunks(target) || grid.x >= device.compute_units();
+    if (!fuses_rows || !pays || grid.x * grid.y == 0) return device.launch(kernel, grid, op);
+    device.launch_fused(RowFusion::step_of(op, grid));
+  }
 
   // Takes the start of the workspace out of it.
   u8* reserve(i64 bytes) {

@@ -75,6 +75,13 @@ class GpuBackend final : public Backend {
   std::shared_ptr<Graph> stop_recording() override { return device_->stop_recording(graphs); }
   void replay(Graph& graph) override { device_->replay(graph, graphs); }
 
+  template <class Work>
+  void download_during(void* to, const u8* from, i64 bytes, Work work) {
+    refuse_if_recording(device_->recording());
+    ring_.download_during(static_cast<u8*>(to), from, bytes, work);
+  }
+
+  bool& fuses_rows() { return context_.fuses_rows; }
   Device& device() { return *device_; }
   // For what a graph cannot hold.
   Device& unrecorded() {
@@ -88,7 +95,7 @@ class GpuBackend final : public Backend {
   const std::shared_ptr<Device> device_;
   const std::shared_ptr<Buffer> workspace_;
   StagingRing ring_;
-  const Context context_;
+  Context context_;
 };
 
 Tensor allocate_pinned(GpuBackend& backend, i64 bytes) {
@@ -103,6 +110,21 @@ i64 transfer(GpuBackend& backend, const py::array_t<i64, py::array::c_style>& sp
   const std::span<const Span> list(reinterpret_cast<const Span*>(spans.data()), spans.shape(0));
   const py::gil_scoped_release released;
   return backend.unrecorded().transfer(list, to_gpu ? kHostToDevice : kDeviceToHost, after_fence);
+}
+
+py::array_t<i32> download_during(GpuBackend& backend, const Tensor& tensor, const py::function& work) {
+  if (tensor.view.type != Type::I32 || tensor.view.rows != 1)
+    throw py::value_error("only one row of I32 can be downloaded during other work");
+  py::array_t<i32> values(tensor.view.width);
+  void* to = values.mutable_data();
+  {
+    const py::gil_scoped_release released;
+    backend.download_during(to, tensor.view.data, 4 * tensor.view.width, [&] {
+      const py::gil_scoped_acquire acquired;
+      work();
+    });
+  }
+  return values;
 }
 
 py::dict counts(GpuBackend& backend) {
@@ -142,6 +164,9 @@ PYBIND11_MODULE(_gpu, module) {
       .def_property(
           "overlaps_launches", [](Self self) { return self.device().overlaps_launches(); },
           [](Self self, bool wanted) { self.device().overlaps_launches() &= wanted; })
+      .def_property(
+          "fuses_rows", [](Self self) { return self.fuses_rows(); },
+          [](Self self, bool wanted) { self.fuses_rows() = wanted; })
       .def_property_readonly("runtime_version", [](Self self) { return self.device().runtime_version(); })
       .def_property_readonly("compute_units", [](Self self) { return self.device().compute_units(); })
       .def_property_readonly("compute_capability",
@@ -150,6 +175,7 @@ PYBIND11_MODULE(_gpu, module) {
                              [](Self self) { return self.device().shared_bytes_limit(); })
       .def_property_readonly("counts", counts)
       .def("allocate_pinned", allocate_pinned, released)
+      .def("download_during", download_during)
       .def("transfer", transfer, "spans"_a, "to_gpu"_a, "after_fence"_a)
       .def("transferred", [](Self self, i64 ticket) { return self.device().transferred(ticket); })
       .def(

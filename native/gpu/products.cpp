@@ -113,8 +113,9 @@ void in_turns(const Context& context, const View& all, i64 width, bool fast, i64
   for (i64 first = 0; first < all.rows; first += room / parts) {
     View x = rows_of(all, first, std::min(room / parts, all.rows - first));
     x.width = width;
-    context.device.launch(kernel::matmul_stage, {x.rows, parts},
-                          Stage{staged, scales.row(0), x, {}, {}, {}, 0});
+    const Stage stage{staged, scales.row(0), x, {}, {}, {}, 0};
+    parts == 1 ? context.launch_step(kernel::matmul_stage, {x.rows}, stage)
+               : context.device.launch(kernel::matmul_stage, {x.rows, parts}, stage);
     use(first, Staged{staged, scales.row(0), x.rows});
   }
 }

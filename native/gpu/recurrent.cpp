@@ -9,7 +9,7 @@ void norm_heads(const NormHeads& op, const Context& context) {
 }
 
 void sigmoid_gate(const SigmoidGate& op, const Context& context) {
-  context.device.launch(kernel::sigmoid_gate, by_chunks(op.x), op);
+  context.launch_step(kernel::sigmoid_gate, by_chunks(op.x), op);
 }
 
 void blend_streams(const BlendStreams& op, const Context& context) {

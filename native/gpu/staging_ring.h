@@ -11,7 +11,8 @@ namespace haloq::gpu {
 
 class StagingRing {
  public:
-  static constexpr i64 kParts = 4, kPartBytes = 8 << 20, kBytes = kParts * kPartBytes;
+  static constexpr i64 kParts = 4, kPartBytes = 8 << 20, kAsideBytes = 64 << 10;
+  static constexpr i64 kBytes = kParts * kPartBytes + kAsideBytes;
 
   explicit StagingRing(Device& device) : device_(device), ring_(device.allocate_staging(kBytes)) {}
 
@@ -32,6 +33,19 @@ class StagingRing {
       device_.wait(device_.fence());
       std::memcpy(to + done, room, size);
     }
+  }
+
+  // Waits only for the work that was queued before `work` ran. That may go round the ring, so the copy has a
+  // place aside.
+  template <class Work>
+  void download_during(u8* to, const u8* from, i64 bytes, Work work) {
+    if (bytes > kAsideBytes) throw std::invalid_argument("too much to download during other work");
+    u8* room = ring_->host + kParts * kPartBytes;
+    device_.copy(room, from, bytes, kDeviceToHost);
+    const i64 copied = device_.fence();
+    work();
+    device_.wait(copied);
+    std::memcpy(to, room, bytes);
   }
 
  private:

@@ -6,7 +6,7 @@ Only the first two layers of each grid run, so outputs are incomplete and operan
 import json
 import os
 import tempfile
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from unittest import mock
 
 import numpy as np
@@ -17,6 +17,7 @@ from haloq.worker.devices.check.operands import Operands
 SIMDS = 80
 CYCLES_PER_SECOND = 2.9e9
 BYTES_PER_SECOND = 230e9  # others have measured 204 to 233 GB/s
+INSTRUCTION_CACHE_BYTES = 32 * 1024
 WMMA_CYCLES = 32
 WMMA_MULTIPLIES = 16**3
 
@@ -42,6 +43,7 @@ class Launch:
     """machine/counts.h says what each count means."""
 
     kernel: str
+    code_bytes: int
     instructions: float
     cycles: float
     wmmas: float
@@ -53,7 +55,7 @@ class Launch:
     workgroups: float
 
     def times(self, factor):
-        return Launch(self.kernel, *(getattr(self, field.name) * factor for field in fields(self)[1:]))
+        return replace(self, **{field.name: getattr(self, field.name) * factor for field in fields(self)[2:]})
 
 
 def total(launches, name):
@@ -96,6 +98,6 @@ def count_experts(backend, sizes):
     return count(backend, backend.experts, *arguments)
 
 
-def expert_sizes(tokens, experts):
-    """The pairs of some experts if each token takes 6 of 384 at random."""
-    return np.random.default_rng(0).binomial(tokens, 6 / 384, experts).clip(1).tolist()
+def expert_sizes(tokens, experts, among=384):
+    """The pairs of some experts if each token takes six at random."""
+    return np.random.default_rng(0).binomial(tokens, 6 / among, experts).clip(1).tolist()

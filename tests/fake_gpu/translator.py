@@ -6,6 +6,7 @@ It folds an instruction's many spellings into one, and prices it. Whatever it do
 import re
 import struct
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from fake_gpu import code_object
@@ -31,11 +32,17 @@ class Instruction:
     operands: list[str]
     cycles: int
     fields: dict[str, int] = field(default_factory=dict)
+    nbytes: int = 0  # with those before it that have no effect
 
     def __str__(self):
         if unknown := self.fields.keys() - _FIELDS:
             raise ValueError(f"{self.opcode} has modifiers that are not modelled: {unknown}")
-        numbers = (self.cycles, *(self.fields.get(name, 0) for name in _FIELDS), len(self.operands))
+        numbers = (
+            self.cycles,
+            self.nbytes,
+            *(self.fields.get(name, 0) for name in _FIELDS),
+            len(self.operands),
+        )
         return " ".join((self.opcode, *map(str, numbers), *map(_operand, self.operands)))
 
 
@@ -88,6 +95,9 @@ def _instructions(lines):
         program += _in_sequence(*parts) if len(parts) == 2 else parts
     for branch, target in branches:
         branch.fields["offset"] = index_at[target]
+    for address, following in pairwise(index_at):
+        if index_at[address] < len(program):
+            program[index_at[address]].nbytes += following - address
     return program
 
 

@@ -8,7 +8,7 @@ from haloq.worker.memory.experts.geometry import Geometry
 from haloq.worker.models.families import read_layout
 from support.engines import all_logits, engine_for, finish, plain_trace, random_tokens, trace, traced_job
 from support.golden import Overseer, check_golden
-from support.models import ARCHITECTURES, WIRED_ARCHITECTURES, deep_v41, tiny_model
+from support.models import ARCHITECTURES, DEEP_V41, WIRED_ARCHITECTURES, kept_model, tiny_model
 from support.vision import FAMILIES, check_encoder
 
 pytestmark = pytest.mark.gpu
@@ -66,7 +66,7 @@ def test_bits_ignore_the_batch_the_chunks_the_graphs_the_tiers_and_a_resume(choi
 
     def traces(graphs=True, **settings):
         with engine_for(model, backend=choice.name, **settings) as engine:
-            engine.model.backend.graphs = graphs
+            engine.model.backend.graphs = engine.model.backend.fuses_rows = graphs
             finish(engine, *(jobs := _jobs()))
         return [trace(job) for job in jobs]
 
@@ -98,7 +98,7 @@ def test_a_resident_step_is_one_replay_and_one_wait(choice):
 
 @pytest.mark.slow
 def test_three_tiers_give_the_resident_bits_at_the_real_widths(card):
-    model = deep_v41(experts=128)
+    model = kept_model("deepseek41", **DEEP_V41 | {"expert_count": 128})
 
     def run(**sizes):
         with engine_for(model, backend=card.name, **sizes) as engine:

@@ -71,7 +71,7 @@ def open_engine(
     on_fingerprint(fingerprint := fingerprint_of(digest, vision_file, choice.arithmetic, settings.exact))
     copies = match_copies(gguf, settings.model_copies)
     log.info("Computing on the %s back end: %s.", choice.name, choice.reason)
-    tile_rows = tile_rows_for(discrete=bool(choice.gpu and choice.gpu.discrete))
+    tile_rows = tile_rows_for(bool(choice.gpu), discrete=bool(choice.gpu and choice.gpu.discrete))
     needs = needs_of(layout, not packed_state, vision, tile_rows)
     offer_to_oom_killer()
     if choice.gpu:
@@ -136,7 +136,7 @@ def preview_plan(settings: EngineSettings, memory_bytes: int | None, gpu_bytes: 
     layout, vision_file = read_layout(gguf), open_vision(gguf, settings.vision, header_only=True)
     reading = _imagined_reading(settings, memory_bytes, gpu_bytes)
     vision = read_vision(vision_file, layout) if vision_file else None
-    needs = needs_of(layout, settings.exact, vision, tile_rows_for(reading.discrete))
+    needs = needs_of(layout, settings.exact, vision, tile_rows_for(reading.on_gpu, reading.discrete))
     return plan(layout, needs, reading, settings, workspace_bytes(reading, settings))
 
 

@@ -15,6 +15,8 @@ from haloq.worker.layers.image import Image
 from haloq.worker.memory.pages import State
 
 TILE_ROWS = 512
+# Each tile reads the dense weights again, which on a GPU takes as long as the products of some hundred rows.
+_GPU_TILE_ROWS = 2048
 # Fewer rows leave most of a large card idle in a product with a small matrix.
 _CARD_TILE_ROWS = 4096
 
@@ -22,8 +24,8 @@ _CARD_TILE_ROWS = 4096
 Input = Callable[["Tile"], NDArray[Any]]
 
 
-def tile_rows_for(discrete: bool) -> int:
-    return _CARD_TILE_ROWS if discrete else TILE_ROWS
+def tile_rows_for(on_gpu: bool, discrete: bool) -> int:
+    return _CARD_TILE_ROWS if discrete else _GPU_TILE_ROWS if on_gpu else TILE_ROWS
 
 
 class ByPosition(ABC):

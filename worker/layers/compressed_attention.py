@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.native import Candidates, Pages, Tensor, Type
+from haloq.native import Candidates, Pages, Tensor
 from haloq.worker.layers.batch import Tile
 from haloq.worker.layers.compressors import Compressor, Rows, spread
 from haloq.worker.layers.layer import Layer, Transform
@@ -75,14 +75,9 @@ class CompressedAttention(Transform):
         entries, queries = self._entries(step), step.project(latent, "attn_q_b")
         if self.normed:
             backend.rms_norm(each := queries.reshape(size), each, None, step.epsilon)
-        rotation.apply(queries, size)
-        heads = step.take(queries.width)
-        backend.sparse_attention(heads, queries, step.weights["attn_sinks"], window, ranges, *entries)
-        rotation.undo(heads, size)
-        if self.rounded and step.packed:  # the queries are spent, and lend their room
-            each = heads.reshape(size)
-            backend.pack(rounded := queries.view(Type.E4M3_32, each.rows, size), each)
-            backend.gather(each, rounded, None)
+        heads, sinks = step.take(queries.width), step.weights["attn_sinks"]
+        rounds = self.rounded and step.packed
+        backend.sparse_attention(heads, queries, sinks, window, ranges, *entries, rotation.angles, rounds)
         # The first product takes the heads group by group.
         backend.matmul(out, step.project(heads, "attn_output_a"), step.weights["attn_output_b"])
 

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haloq.native import Scoring, Tensor, Type
+from haloq.native._gpu import GpuBackend
 from haloq.worker.files.layouts import Layout
 from haloq.worker.layers.batch import TILE_ROWS, Tile
 from haloq.worker.layers.model import Model
 from haloq.worker.layers.passes import Pass
-from haloq.worker.memory.experts.cache import ExpertCache
+from haloq.worker.memory.experts.cache import ExpertCache, Groups
+from haloq.worker.memory.experts.usage import Ints
 
 
 def mixture_scratch_bytes(layout: Layout, tokens: int) -> int:
@@ -115,29 +117,49 @@ class Mixture:
 
     def _stream(self, work: _Work, first: int, on_progress: Callable[[], None] | None) -> None:
         """The places from `first` on, as their experts come. Only a sweep reports progress."""
+        if work.pairs.rows <= self._held_pairs:
+            return self._stream_in_any_order(work, sweep=bool(on_progress))
         starts = self._backend.download(work.starts)[0].clip(first)
-        counts = np.diff(starts)
-        experts = counts.nonzero()[0]
-        # If all the outputs can be held, the experts may run as they come and be added afterwards.
-        in_order = work.pairs.rows > self._held_pairs
-        groups = self._cache.stream(
-            work.layer, experts, counts[experts], in_order=in_order, sweep=bool(on_progress)
-        )
-        with closing(groups):
-            for ready, addresses in groups:
-                matrices = np.zeros((self._experts, 3), np.int64)
-                matrices[ready] = addresses
-                self._backend.upload(work.some_matrices, matrices)
-                if not in_order:
-                    self._compute(work, work.some_matrices, 0, work.pairs.rows)
-                    continue
+        with self._arrivals(work, starts, in_order=True, sweep=bool(on_progress)) as arrivals:
+            for ready, addresses in arrivals:
+                self._backend.upload(work.some_matrices, self._only(ready, addresses))
                 for start, stop in _stretches(int(starts[ready[0]]), starts[ready + 1], self._held_pairs):
                     self._compute(work, work.some_matrices, start, stop)
                     self._add_outputs(work, start, stop)
                     if on_progress:
                         on_progress()
-        if not in_order:
-            self._add_outputs(work, 0, work.pairs.rows)
+
+    def _stream_in_any_order(self, work: _Work, sweep: bool) -> None:
+        """All the outputs can be held, so the experts run as they come and are added afterwards."""
+
+        def compute(matrices: NDArray[np.int64]) -> None:
+            self._backend.upload(work.some_matrices, matrices)
+            self._compute(work, work.some_matrices, 0, work.pairs.rows)
+
+        if isinstance(self._backend, GpuBackend):
+            # A GPU starts on the hits before the host has learned of any miss.
+            at_hand = self._cache.at_hand(work.layer)
+            starts = self._backend.download_during(work.starts, partial(compute, at_hand))
+            pending = at_hand[:, 0] == 0
+        else:
+            starts, pending = self._backend.download(work.starts)[0], np.ones(self._experts, np.bool_)
+        with self._arrivals(work, starts, in_order=False, sweep=sweep) as arrivals:
+            for ready, addresses in arrivals:
+                if (new := pending[ready]).any():
+                    compute(self._only(ready[new], addresses[new]))
+        self._add_outputs(work, 0, work.pairs.rows)
+
+    def _arrivals(
+        self, work: _Work, starts: NDArray[np.int32], in_order: bool, sweep: bool
+    ) -> closing[Groups]:
+        counts = np.diff(starts)
+        experts = counts.nonzero()[0]
+        return closing(self._cache.stream(work.layer, experts, counts[experts], in_order, sweep))
+
+    def _only(self, experts: Ints, addresses: NDArray[np.int64]) -> NDArray[np.int64]:
+        matrices = np.zeros((self._experts, 3), np.int64)
+        matrices[experts] = addresses
+        return matrices
 
     def _compute(self, work: _Work, matrices: Tensor, first: int, stop: int) -> None:
         out, sorting = work.outputs.slice(0, stop - first), (work.pairs, work.starts)

@@ -75,9 +75,6 @@ class Rotation(NamedTuple):
         self.backend.rotate(x, self.angles, head_size, head_size - self.angles.width, False)
         return x
 
-    def undo(self, x: Tensor, head_size: int) -> None:
-        self.backend.rotate(x, self.angles, head_size, head_size - self.angles.width, True)
-
 
 def read_rotary(keys: Keys, head_size: int) -> Rotary:
     """Text has the same position on every axis, so the sections of multi-axis rotary change nothing."""

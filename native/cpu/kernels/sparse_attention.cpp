@@ -99,6 +99,7 @@ class Token {
 }  // namespace
 
 void sparse_attention(const SparseAttention& op, const Context& context) {
+  if (op.angles) rotate(op.turning(op.queries, false), context);
   context.for_tasks(op.out.rows, [&](i64 row, Scratch scratch) {
     Token token(op, row, scratch);
     const i32* range = op.ranges.row<i32>(row);
@@ -113,6 +114,11 @@ void sparse_attention(const SparseAttention& op, const Context& context) {
     }
     token.finish();
   });
+  if (op.angles) rotate(op.turning(op.out, true), context);
+  if (op.rounds) {
+    pack({op.room_to_round(), op.out}, context);
+    gather({op.out, op.room_to_round(), {}}, context);
+  }
 }
 
 }  // namespace haloq::cpu::HALOQ_ISA

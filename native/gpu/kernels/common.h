@@ -69,8 +69,8 @@ DEVICE void for_some(u32 first, u32 width, Read read, Use use) {
 }
 
 template <class Read, class Use>
-DEVICE void for_columns(i64 width, Read read, Use use) {
-  for_some<kChunk / 256>(grid_y() * kChunk + thread(), width, read, use);
+DEVICE void for_columns(u32 chunk, i64 width, Read read, Use use) {
+  for_some<kChunk / 256>(chunk * kChunk + thread(), width, read, use);
 }
 
 constexpr u32 kRowLoads = 5;  // of the usual widths, this wastes least
@@ -154,7 +154,7 @@ DEVICE Counted count_in_order(u32 own) {
 // ---- Sequence state
 
 DEVICE u8* page_of(const Pages& pages, i32 sequence, u32 index) {
-  return pages.table.row<u8*>(sequence)[index] + pages.offset;
+  return as_global(pages.table.row<u8*>(sequence)[index]) + pages.offset;
 }
 
 DEVICE u8* entry_of(const Pages& pages, i32 sequence, u32 entry) {

@@ -40,13 +40,6 @@ KERNEL(norm_heads_wide) {
   norm_head<256, kRowLoads>(op, [](float x) { return workgroup_sum(x); });
 }
 
-KERNEL(sigmoid_gate) {
-  float* x = op.x.row(grid_x());
-  const float* gates = op.gates.row(grid_x());
-  const auto read = [&](u32 i) { return Two{x[i], gates[op.gates.width == 1 ? 0 : i]}; };
-  for_columns(op.x.width, read, [&](u32 i, Two both) { x[i] = both.first * sigmoid(both.second); });
-}
-
 // Grid: rows, groups of 256 columns.
 KERNEL(blend_streams) {
   const u32 width = op.out.width, streams = u32(op.streams.width) / width, i = grid_y() * 256 + thread();
@@ -62,7 +55,8 @@ KERNEL(inject_streams) {
   float* stream = op.streams.row(grid_x()) + grid_z() * u32(op.y.width);
   const float share = op.factor * sigmoid(op.gates.row(grid_x())[grid_z()]);
   const auto read = [&](u32 i) { return Two{stream[i], op.y.row(grid_x())[i]}; };
-  for_columns(op.y.width, read, [&](u32 i, Two both) { stream[i] = both.first + share * both.second; });
+  for_columns(grid_y(), op.y.width, read,
+              [&](u32 i, Two both) { stream[i] = both.first + share * both.second; });
 }
 
 // Grid: rows, streams.

@@ -21,9 +21,6 @@ DEVICE u32 to_bf16(float x) {
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// The least power of two that is at least x.
-DEVICE u32 e8m0_above(float x) { return (bits_of(x) + 0x7fffff) >> 23; }
-
 struct Four {
   float values[4];
 

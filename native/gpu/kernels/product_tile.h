@@ -25,7 +25,7 @@ struct ProductTile {
       weights = matrix.weights, tokens = min<u32>(op.tokens - first, shape.tokens);
     }
     stride = matrix.stride, out_stride = matrix.out_stride;
-    weights += u64{first_weight} * stride;
+    weights = as_global(weights) + u64{first_weight} * stride;
     out = matrix.out + u64{first} * out_stride + 4 * first_weight;
     first_token = matrix.first_token + first;
     weight_rows = min<u32>(matrix.rows - first_weight, op.tile_rows);

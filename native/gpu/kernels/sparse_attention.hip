@@ -32,7 +32,7 @@ class Attended {
   struct Place {
     const u8* block;
     u32 offset;
-    DEVICE const u8* address() const { return block + offset; }
+    DEVICE const u8* address() const { return as_global(block) + offset; }
   };
   DEVICE u32 index(bool global, u32 i) const {
     return !global ? first_in_window_ + i : op_.selected ? op_.selected.row<u32>(row_)[i] : i;
@@ -114,7 +114,41 @@ class EntryStream {
   EntryChunks<EntryTile::kThreadChunks> chunks_;
 };
 
+// Sixteen columns from `first` on, in the form of sums, where a lane has both values of each pair.
+DEVICE f32x8 turned(const SparseAttention& op, u32 width, u32 first, f32x8 x, bool back) {
+  const u32 plain = width - u32(op.angles.width);
+  if (first + 16 <= plain) return x;
+  UNROLL for (u32 i = 0; i < 8; i += 2) {
+    const i32 column = first + column_of_sum(i) - plain;  // among those that turn
+    const float* angle = op.angles.row(grid_x()) + u32(max(column, 0));
+    const float a = x[i], b = x[i + 1], cos = angle[0], sin = back ? -angle[1] : angle[1];
+    x[i] = column < 0 ? a : a * cos - b * sin;
+    x[i + 1] = column < 0 ? b : a * sin + b * cos;
+  }
+  return x;
+}
+
+// A block of 32 columns. Adding and taking away a large number leaves a value three bits after its first.
+DEVICE void round_to_e4m3(f32x8& low, f32x8& high) {
+  PerRow<float> largest, least_normal;
+  UNROLL for (float& own : largest) own = 1e-4f;
+  UNROLL for (u32 i = 0; i < 8; ++i) {
+    largest[row_of_sum(i)] = max(largest[row_of_sum(i)], max(abs(low[i]), abs(high[i])));
+  }
+  UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
+    const float of_block = across_row(largest[r], [](float a, float b) { return max(a, b); });
+    least_normal[r] = from_e8m0(e8m0_above(of_block / 448) - 6);
+  }
+  const auto rounded = [&](float value, u32 i) {
+    const float large =
+        float_of(bits_of(max(abs(value), least_normal[row_of_sum(i)])) & 0x7f800000) * 0x1.8p20f;
+    return value + large - large;
+  };
+  UNROLL for (u32 i = 0; i < 8; ++i) low[i] = rounded(low[i], i), high[i] = rounded(high[i], i);
+}
+
 // The workgroup unpacks each entry once for all its heads.
+template <bool turns_and_rounds>
 DEVICE void attend(const SharedHeads& shared_heads, u32 width) {
   const SparseAttention& op = shared_heads.attention;
   SparseMemory& memory = large_shared<SparseMemory>();
@@ -127,11 +161,15 @@ DEVICE void attend(const SharedHeads& shared_heads, u32 width) {
   const float scale = kLog2E / sqrt(width);
 
   Rows queries[kChunks] = {};
-  const float* rows[kLaneRows];
-  UNROLL for (u32 r = 0; r < kLaneRows; ++r) rows[r] = op.queries.row(grid_x()) + column(r);
   if (first_head < end_head) {
     UNROLL for (u32 c = 0; c < kChunks; ++c) {
-      if (c < chunks) queries[c] = load_rows(rows, 16 * c);
+      if (c >= chunks) continue;
+      f32x8 values{};
+      UNROLL for (u32 r = 0; r < kLaneRows; ++r)
+          load_sums(values, r, op.queries.row(grid_x()) + column(r) + 16 * c);
+      if (turns_and_rounds) values = turned(op, width, 16 * (chunks * slice + c), values, false);
+      UNROLL for (u32 i = 0; i < 8; ++i) values[i] = clamp(values[i], kLargestHalf);
+      queries[c] = sums_as_rows(values);
     }
   }
   TiledMean<kChunks> mean([&](u32 r) { return op.sinks.row(0)[head(r)] * kLog2E; });
@@ -170,11 +208,19 @@ DEVICE void attend(const SharedHeads& shared_heads, u32 width) {
     }
   }
   mean.finish();
+  PerRow<float> factors;
+  UNROLL for (u32 r = 0; r < kLaneRows; ++r) factors[r] = 1 / mean.total[r];
+  UNROLL for (u32 c = 0; c < kChunks; ++c) {
+    mean.sums[c] *= for_each_sum(factors);
+    if (turns_and_rounds) mean.sums[c] = turned(op, width, 16 * (chunks * slice + c), mean.sums[c], true);
+  }
+  if (turns_and_rounds && op.rounds) {
+    UNROLL for (u32 c = 0; c < kChunks; c += 2) round_to_e4m3(mean.sums[c], mean.sums[c + 1]);
+  }
   UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
     if (first_head + lane_row(r) >= end_head) continue;
-    const float factor = 1 / mean.total[r];
     UNROLL for (u32 c = 0; c < kChunks; ++c) {
-      if (c < chunks) store_sums(op.out.row(grid_x()) + column(r) + 16 * c, r, mean.sums[c] * factor);
+      if (c < chunks) store_sums(op.out.row(grid_x()) + column(r) + 16 * c, r, mean.sums[c]);
     }
   }
 }
@@ -182,8 +228,8 @@ DEVICE void attend(const SharedHeads& shared_heads, u32 width) {
 }  // namespace
 
 // Grid: rows, groups of heads.
-KERNEL(sparse_attention) { attend(op, op.attention.window.width); }
-KERNEL(sparse_attention_512) { attend(op, 512); }
+KERNEL(sparse_attention) { attend<false>(op, op.attention.window.width); }
+KERNEL(sparse_attention_512) { attend<true>(op, 512); }
 
 // Grid: rows, heads.
 KERNEL(sparse_attention_exact) {

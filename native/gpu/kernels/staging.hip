@@ -1,32 +1,9 @@
-// The inputs of products, and the exact product.
-#include <fragments.h>
-
+// The inputs of experts, and the exact product.
 #include "product_tile.h"
+#include "staging.h"
 
 namespace haloq::gpu {
 namespace {
-
-template <class Value>
-DEVICE void stage(const Stage& op, Value value) {
-  const u32 width = op.x.width, row = grid_y() * u32(op.x.rows) + grid_x();
-  if (op.out.type == Type::F32) {
-    for (u32 i = thread(); i < width; i += 256) op.out.row(row)[i] = value(i);
-    return;
-  }
-  float largest = 0;
-  for_row<2 * kRowLoads>(width, value, [&](u32, float own) { largest = max(largest, abs(own)); });
-  // The largest value lands between 2^14 and 2^15.
-  const u32 exponent = min(max(bits_of(workgroup_max(largest)) >> 23, 15u), 254u);
-  const float factor = float_of((268 - exponent) << 23);
-  if (thread() == 0) op.scales[row] = float_of((exponent - 14) << 23);
-  const auto word_at = [&](u32 place) {
-    const u32 first = 2 * staged_source(place), safe = min(first, width - 2);
-    const u32 word = to_halves(value(safe) * factor, value(safe + 1) * factor);
-    return first < width ? word : 0;
-  };
-  for_row<kRowLoads>(u32(op.out.width) / 2, word_at,
-                     [&](u32 i, u32 word) { op.out.row<u32>(row)[i] = word; });
-}
 
 // Cuts the places of each expert that is present into groups, and empties the rest of the list.
 DEVICE void list_groups(const GroupList& list, u32 places) {
@@ -52,29 +29,27 @@ DEVICE void list_groups(const GroupList& list, u32 places) {
 
 }  // namespace
 
-KERNEL(matmul_stage) {
-  const float* x = op.x.row(grid_x()) + grid_y() * op.x.width;
-  stage(op, [&](u32 i) { return x[i]; });
-}
-
 // Grid: places, and one more that lists the groups.
 KERNEL(experts_stage) {
   const Stage& rows = op.stage;
   if (grid_x() == u32(rows.pairs.rows)) return list_groups(op, rows.pairs.rows);
   const float* x = rows.x.row(*rows.pairs.row<u32>(grid_x()) / u32(rows.weights.width));
-  stage(rows, [&](u32 i) { return x[i]; });
+  stage(rows, 0, [&](u32 i) { return x[i]; });
 }
 
 KERNEL(experts_stage_hidden) {
   const u32 pair = *op.pairs.row<u32>(grid_x()), used = op.weights.width;
   const float weight = op.weights.row(pair / used)[pair % used];
-  float* hidden = op.x.row(grid_x());
-  const float* up = op.up.row(grid_x());
-  for_row<2 * kRowLoads>(
-      op.x.width, [&](u32 i) { return Two{hidden[i], up[i]}; },
-      [&](u32 i, Two both) { hidden[i] = weight * gated(both.first, both.second, op.limit); });
-  barrier();
-  stage(op, [&](u32 i) { return hidden[i]; });
+  const float *gate = op.x.row(grid_x()), *up = op.up.row(grid_x());
+  const auto stage_from = [&](float* hidden) {
+    for_row<2 * kRowLoads>(
+        op.x.width, [&](u32 i) { return Two{gate[i], up[i]}; },
+        [&](u32 i, Two both) { hidden[i] = weight * gated(both.first, both.second, op.limit); });
+    barrier();
+    stage(op, 0, [&](u32 i) { return hidden[i]; });
+  };
+  constexpr u32 kSharedWidth = 3072;  // a wider row goes through memory
+  op.x.width > kSharedWidth ? stage_from(op.x.row(grid_x())) : stage_from(shared<float[kSharedWidth]>());
 }
 
 // A thread has one row of weights. It adds each step's products in order, then the steps in order.

@@ -6,6 +6,8 @@
 namespace haloq::gpu {
 
 DEVICE float from_e8m0(u32 code) { return float_of(code ? code << 23 : 1u << 22); }
+// The least power of two that is at least x.
+DEVICE u32 e8m0_above(float x) { return (bits_of(x) + 0x7fffff) >> 23; }
 DEVICE float from_e4m3(u32 code) { return from_half((code & 127) << 7 | (code & 128) << 8) * 256; }
 DEVICE float from_e2m1(u32 code) { return from_half((code & 7) << 9 | (code & 8) << 12) * 16384; }
 DEVICE float from_bf16(u32 code) { return float_of(code << 16); }

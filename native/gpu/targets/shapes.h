@@ -145,6 +145,11 @@ constexpr i64 most_multiplies(Target target, bool fast) {
   return i64{1} << ((fast ? 38 : 34) + (target == Target::Gfx1151 ? 0 : 3));
 }
 
+// ---- Fused rows
+
+// In a fused launch, one workgroup takes a row's chunks in turn. So many take about as long as a launch.
+constexpr i64 most_fused_chunks(Target target) { return target == Target::Gfx1151 ? 8 : 3; }
+
 // ---- Attention
 
 // A wave's registers hold the sums of this many columns of values.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <unordered_set>
+#include <vector>
 
 #include "runtime/engine.h"
 
@@ -26,6 +27,8 @@ struct Counts {
 struct Counter {
   Counts counts;
   std::unordered_set<u64> lines_read, lines_written;
+  std::vector<bool> has_run;  // for each instruction
+  u64 code_bytes = 0;         // of those that have: what the instruction cache must hold
 };
 
 // Null unless a launch is being counted.

@@ -47,8 +47,8 @@ Program parse(const std::string& name, std::istream& in) {
     Instruction& next = program.instructions.emplace_back();
     next.run = handlers().at(opcode);
     u32 operands = 0;
-    in >> next.cycles >> next.offset >> next.relations >> next.row_xmask >> next.op_sel >> next.op_sel_hi >>
-        next.neg_lo >> next.neg_hi >> operands;
+    in >> next.cycles >> next.bytes >> next.offset >> next.relations >> next.row_xmask >> next.op_sel >>
+        next.op_sel_hi >> next.neg_lo >> next.neg_hi >> operands;
     for (u32 i = 0; i < operands; ++i) {
       Operand& o = next.operands.at(i);
       in >> o.kind >> o.index >> o.registers >> o.high >> o.negate >> o.absolute >> o.value >> o.half_value;
@@ -128,9 +128,12 @@ class Execution {
   }
 
   void step(Wave& wave) {
-    const Instruction& instruction = program_.instructions.at(wave.next++);
+    const std::size_t place = wave.next++;
+    const Instruction& instruction = program_.instructions.at(place);
     instruction.run(wave, instruction);
     if (!counter) return;
+    if (!counter->has_run[place]) counter->code_bytes += instruction.bytes;
+    counter->has_run[place] = true;
     counter->counts.instructions += 1;
     counter->counts.cycles += instruction.cycles;
     counter->counts.wmmas += instruction.run == wmma_;
@@ -152,8 +155,10 @@ u32 layer_axis(const std::string& name, const Launch& launch) {
 }
 
 // Runs the first two layers of the grid, and takes each further one to add what the second added.
-void count(Execution& execution, const std::string& name, const Launch& launch, const char* path) {
+void count(Execution& execution, const Program& program, const Launch& launch, const char* path) {
+  const std::string& name = program.name;
   Counter running;
+  running.has_run.resize(program.instructions.size());
   counter = &running;
   const u32 axis = layer_axis(name, launch);
   execution.run_layer(0, axis);
@@ -174,6 +179,7 @@ void count(Execution& execution, const std::string& name, const Launch& launch, 
   write("weight_bytes", &Counts::weight_bytes);
   write("weight_loads", &Counts::weight_loads);
   write("weight_lines", &Counts::weight_lines);
+  out << ", \"code_bytes\": " << running.code_bytes;
   out << ", \"workgroups\": " << u64{launch.grid[0]} * launch.grid[1] * launch.grid[2] << "}\n";
 }
 
@@ -185,8 +191,7 @@ Function find_function(const std::vector<u8>& image, const std::string& name) {
   if (!in) return {};
   return [&image, program = std::make_shared<Program>(parse(name, in))](const Launch& launch) {
     Execution execution(*program, image, launch);
-    if (const char* path = std::getenv("FAKE_GPU_COUNTS"))
-      return count(execution, program->name, launch, path);
+    if (const char* path = std::getenv("FAKE_GPU_COUNTS")) return count(execution, *program, launch, path);
     for (u32 y = 0; y < launch.grid[1]; ++y) execution.run_layer(y);
   };
 }

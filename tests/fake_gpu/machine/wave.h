@@ -33,6 +33,7 @@ using Handlers = std::map<std::string, Handler>;
 struct Instruction {
   Handler run;
   u32 cycles;
+  u32 bytes;
   i32 offset = 0;     // of an address, or the index of a branch's target
   u32 relations = 0;  // for which a comparison holds: 1 less, 2 equal, 4 greater, 8 unordered
   u32 row_xmask = 0;

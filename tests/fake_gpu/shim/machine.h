@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <span>
 
 #include "gpu/kernels/vectors.h"
 #include "runtime/arithmetic.h"
@@ -38,6 +39,19 @@ inline void check_arguments(const char* kernel, const haloq::gpu::GroupList& op)
     check_pointers(kernel, op.matrices.row(expert), 3 * 8);
 }
 
+// Which bytes of a step are padding depends on its kind.
+inline void check_arguments(const char* kernel, haloq::gpu::FusedRows op) {
+  for (haloq::gpu::RowStep& step : std::span(op.steps, op.count)) {
+#define CHECK(Op, name)                             \
+  if (step.kind == haloq::gpu::RowStep::Kind::Op) { \
+    __builtin_clear_padding(&step.name);            \
+    check_arguments(kernel, step.name);             \
+  }
+    HALOQ_ROW_STEPS(CHECK)
+#undef CHECK
+  }
+}
+
 template <class Arguments>
 bool add_kernel(const haloq::gpu::Kernel<Arguments>& kernel, void (*body)(const Arguments&)) {
   parameter_bytes()[kernel.name] = sizeof(Arguments);
@@ -67,6 +81,11 @@ inline u32 wave() { return thread() / 32; }
 inline u32 grid_x() { return fake_gpu::place.workgroup[0]; }
 inline u32 grid_y() { return fake_gpu::place.workgroup[1]; }
 inline u32 grid_z() { return fake_gpu::place.workgroup[2]; }
+
+template <class T>
+T* as_global(T* address) {
+  return address;
+}
 
 template <class T>
 T& shared() {

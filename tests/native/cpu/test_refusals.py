@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from haloq.native import CpuBackend, Pages, Tensor, Type, softmax
+from haloq.native import CpuBackend, Pages, Tensor, Type
 from support.operands import Operands
 from support.operation_cases import CASES
 
@@ -96,7 +96,6 @@ def test_a_wrong_operand_is_refused(case):
         lambda backend, x: backend.attention(x, x, x, None, 16, 1.0),
         lambda *_: CpuBackend(0),
         lambda *_: CpuBackend(1, False, "mmx"),
-        lambda *_: softmax(np.zeros(3, np.float32), 0.0),
     ],
 )
 def test_a_misuse_of_memory_or_settings_is_refused(misuse):

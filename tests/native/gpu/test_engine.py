@@ -110,6 +110,41 @@ class WithoutWaits(GpuBackend):
         return True
 
 
+class Watched(GpuBackend):
+    """Notes the launches of experts, and when the host has learned of a layer's routing."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.events = []
+
+    def experts(self, *arguments):
+        self.events.append("experts")
+        super().experts(*arguments)
+
+    def download_during(self, tensor, work):
+        values = super().download_during(tensor, work)
+        self.events.append("routing")
+        return values
+
+
+def test_a_streamed_step_starts_its_hits_before_it_waits_and_launches_again_only_for_misses(gpu, monkeypatch):
+    monkeypatch.setattr(opening, "GpuBackend", Watched)
+    model = tiny_model("granitemoe")
+    geometry = Geometry(layout := read_layout(open_gguf(model)))
+    with engine_for(model, backend="hip", expert_cache_bytes=geometry.resident_bytes * 9 // 10) as engine:
+        engine.submit(traced_job(0, random_tokens(0, 5), 12))
+        events, steps = engine.model.backend.events, []
+        while not engine.idle:
+            events.clear()
+            misses = engine.counters.expert_misses
+            engine.step()
+            steps.append((engine.counters.expert_misses > misses, events.copy()))
+    only_hits = ["experts", "routing"] * len(layout.experts)
+    assert {missed for missed, _ in steps} == {False, True}
+    assert all(seen == only_hits for missed, seen in steps if not missed)
+    assert all(seen[:2] == only_hits[:2] for _, seen in steps) and len(steps[0][1]) > len(only_hits)
+
+
 def test_streaming_in_place_or_by_copies_changes_no_bit_but_a_removed_wait_does(gpu, monkeypatch, caplog):
     model = golden_model("deepseek41")
 

@@ -1,5 +1,7 @@
 """Each kernel, as source and as shipped machine code."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from fake_gpu import bench, code_object, counting
@@ -26,12 +28,14 @@ def test_a_kernel_matches_the_cpu_and_gives_a_row_the_same_bits_in_any_batch(bac
         assert case.run(gpu, keep).tobytes() == whole[keep].tobytes()
 
 
-def test_the_cases_run_every_kernel(backend):
-    launched = set()
+def test_the_cases_run_every_kernel_and_each_launch_fits_the_instruction_cache(backend):
+    code_bytes = Counter()
     for case in all_cases():
         gpu = backend("machine", case.exact)
-        launched |= {launch.kernel for launch in counting.count(gpu, case.run, gpu)}
-    assert launched == code_object.metadata(code_object_path()).keys()
+        for launch in counting.count(gpu, case.run, gpu):
+            code_bytes |= {launch.kernel: launch.code_bytes}
+    assert code_bytes.keys() == code_object.metadata(code_object_path()).keys()
+    assert 0 < min(code_bytes.values()) <= max(code_bytes.values()) <= counting.INSTRUCTION_CACHE_BYTES
 
 
 @pytest.mark.parametrize("case", operation_cases.CASES, ids=lambda case: case.name)
@@ -54,6 +58,65 @@ def test_an_operation_matches_numpy(backend, case):
 def test_a_small_workspace_changes_no_bit(backend, case):
     assert case.error(backend("shim")) <= case.tolerance
     assert case.run(backend("shim", workspace_bytes=40_000)).tobytes() == case.run(backend("shim")).tobytes()
+
+
+@pytest.mark.parametrize("engine", ["machine", "sm_80"])
+def test_fused_rows_take_fewer_launches_and_change_no_bit(engine):
+    def run(fuses_rows):
+        gpu = bench.backend(engine)
+        gpu.fuses_rows = fuses_rows
+        return Case(row_cases.chained_rows, (5, 1120)).run(gpu).tobytes(), gpu.counts["launches"]
+
+    (together, few), (apart, many) = run(True), run(False)
+    assert together == apart and (few, many) == (6, 13)
+
+
+def _reads_the_next_row(backend, x, other):
+    backend.add(other.slice(0, 5), x.slice(1, 6), 1)
+
+
+def _overwrites_the_next_row(backend, x, other):
+    backend.scale(x.slice(1, 6), 3)
+
+
+def _reads_one_row_for_all(backend, x, other):
+    backend.add(other.slice(0, 5), x.slice(4, 5), 1)
+
+
+def _reads_any_row(backend, x, other):
+    backend.add_experts(other.slice(0, 5), x.slice(0, 5), x.slice(6, 7).view(Type.I32, 5, 1), 0)
+
+
+def _reads_shorter_rows(backend, x, other):
+    backend.add(other.reshape(16).slice(0, 5), x.reshape(16).slice(0, 5), 1)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        _reads_the_next_row,
+        _overwrites_the_next_row,
+        _reads_one_row_for_all,
+        _reads_any_row,
+        _reads_shorter_rows,
+    ],
+)
+def test_a_step_that_meets_another_row_gets_its_own_launch(backend, second):
+    o = Operands(gpu := backend("shim"))
+    x, other = (o.packed(Type.F32, np.zeros((7, 32), np.float32)) for _ in range(2))
+    before = gpu.counts["launches"]
+    gpu.scale(x.slice(0, 5), 2)
+    second(gpu, x, other)
+    assert gpu.counts["launches"] == before + 2
+
+
+def test_a_step_that_is_held_back_runs_before_its_memory_is_released(backend):
+    o = Operands(gpu := backend("shim"))
+    total, ones = o.tensor(np.ones((2, 9))), gpu.allocate(72).view(Type.F32, 2, 9)
+    gpu.upload(ones, np.ones((2, 9), np.float32))
+    gpu.add(total, ones, 2)
+    del ones
+    assert (o.read(total)[:, :9] == 3).all()
 
 
 def test_a_row_beyond_the_workspace_is_refused(backend):

@@ -21,6 +21,7 @@ F16_TOLERANCE = 4e-3
 _ROUNDING = (
     row_cases.matmul,
     row_cases.matmuls,
+    row_cases.chained_rows,
     row_cases.experts,
     state_cases.attention,
     state_cases.sparse_attention,
@@ -109,6 +110,7 @@ def _two_forms() -> Iterator[tuple[Any, ...]]:
     yield row_cases.matmul, Type.Q8_0, 21, 75, 896
     yield row_cases.matmuls, (Type.F32, Type.Q8_0, Type.Q8_0, Type.Q4_0), 21, 384
     yield row_cases.matmul, Type.Q8_0, 21, 75, 96, 3
+    yield row_cases.chained_rows, 5, 1120
     yield row_cases.experts, (Type.IQ2_XXS, Type.IQ2_XXS, Type.Q2_K), 5, 3, 256, 512
     yield row_cases.experts, (Type.Q8_0, Type.F16, Type.F32), 19, 4, 96, 37
     yield state_cases.attention, Type.F16, 13, 6, 2, 48
@@ -120,6 +122,7 @@ def _two_forms() -> Iterator[tuple[Any, ...]]:
     yield state_cases.sparse_attention, Type.E4M3_TAIL, Type.E4M3_TAIL, 5, 5, 192
     yield state_cases.sparse_attention, Type.F32, Type.BF16, 5, 4, 128, 16
     yield state_cases.sparse_attention, Type.E2M1_32, None, 5, 19, 64
+    yield from ((state_cases.rounded_attention, 5, 3, width) for width in (512, 192))
     yield state_cases.select, Type.E2M1_32, 19, 5, 128, 3, 21
     yield state_cases.select, Type.F32, 5, 19, 48, 11, 270
 

@@ -26,6 +26,7 @@ def gated_streams(o: Operands, rows: int, count: int, width: int) -> Rows:
     o.backend.match_streams(matches, streams, gates)
     o.backend.blend_streams(y, streams, gates)
     o.backend.sigmoid_gate(y, o.input(rows, 1))
+    o.backend.fence()  # or both would run in the kernel for fused rows
     o.backend.sigmoid_gate(streams, gates)
     o.backend.inject_streams(streams, y, matches, 2)
     return o.read(streams)

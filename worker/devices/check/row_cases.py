@@ -47,6 +47,7 @@ def scale_and_add(o: Operands, rows: int, width: int) -> Rows:
 def rms_norm(o: Operands, rows: int, width: int) -> Rows:
     x, out = o.input(rows, width, 1e6), o.output(rows, width)
     o.backend.rms_norm(out, x, o.tensor(o.normal(1, width)), 1e-20)
+    o.backend.fence()  # or both would run in the kernel for fused rows
     o.backend.rms_norm(x, x, None, 1e11)
     return np.hstack([o.read(out), o.read(x)])
 
@@ -168,6 +169,30 @@ def streams(o: Operands, rows: int, width: int) -> Rows:
     o.backend.read_streams(out, x, o.input(rows, 4), o.tensor(o.normal(1, width)), 0.1)
     o.backend.write_streams(x, out, o.input(rows, 24))
     return np.hstack([o.read(out), o.read(x)])
+
+
+def chained_rows(o: Operands, rows: int, width: int) -> Rows:
+    """A GPU runs these in a few launches. Each step reads what other threads wrote in the one before."""
+    streams, x, y, up = (o.input(rows, each * width) for each in (4, 1, 1, 1))
+    shares, angles, out = o.input(rows, 24), o.input(rows, 22), o.output(rows, 40)
+    places = o.rows(o.random.integers(9, size=(rows, 3)))
+    parts, norm, base, scale = (
+        o.tensor(o.normal(*shape)) for shape in ((9, width), (1, width), (1, 24), (1, 3))
+    )
+    projection, weight = o.weights(Type.F16, 24, 4 * width), o.weights(Type.Q8_0, 40, width)
+    backend = o.backend
+    backend.add_experts(y, parts, places, 0)
+    backend.write_streams(streams, y, shares)
+    backend.stream_weights(shares, streams, projection, base, scale, 20, 1e-6, 1e-6)
+    backend.read_streams(x, streams, shares.columns(0, 4), norm, 1e-6)
+    backend.rotate(x, angles, 56, 34, False)
+    backend.add(x.columns(1, width), y.columns(0, width - 1), 0.5)
+    backend.sigmoid_gate(up, x)
+    backend.scale(x.columns(3, width), 1.5)
+    backend.swiglu(x, x, up, 3)
+    backend.rms_norm(x, x, norm, 1e-6)
+    backend.matmul(out, x, weight)
+    return np.hstack([o.read(x)[:, :width], o.read(out)[:, :40]])
 
 
 def engram_gate(o: Operands, rows: int, width: int) -> Rows:

@@ -65,7 +65,7 @@ def extend_recent(o: Operands, type: Type, sequences: int, kept: int, width: int
 def sparse_attention(
     o: Operands, window_type: Type, entry_type: Type | None, rows: int, heads: int, width: int, top: int = 0
 ) -> Rows:
-    """With a `top`, rows attend to a selection of the global entries, and otherwise to all that they see."""
+    """With a `top`, rows are turned and attend to a selection of the global entries. Otherwise, to all."""
     length = 2 * _PAGE_ENTRIES
     window = o.packed(window_type, o.normal(40, width))
     ranges = np.stack([o.random.integers(0, 15, rows), o.random.integers(1, 26, rows)], 1)
@@ -80,8 +80,28 @@ def sparse_attention(
         visible = None if top else o.rows(counts)
     out, queries = o.output(rows, heads * width), o.input(rows, heads * width, 2)
     sinks = o.tensor(o.normal(1, heads, 3))
-    o.backend.sparse_attention(out, queries, sinks, window, o.rows(ranges), pages, selected, visible)
+    angles = o.input(rows, 38, 0.7) if top else None
+    o.backend.sparse_attention(out, queries, sinks, window, o.rows(ranges), pages, selected, visible, angles)
     return o.read(out)
+
+
+def rounded_attention(o: Operands, rows: int, heads: int, width: int) -> Rows:
+    """Near a tie, two back ends round apart. So a row gets the number of values unlike `pack`'s."""
+    window = o.packed(
+        Type.F32, o.normal(9, width) * np.exp2(o.random.integers(-18, 9, width), dtype=np.float32)
+    )
+    queries, ranges, sinks = (
+        o.normal(rows, heads * width),
+        o.rows([(0, 9)] * rows),
+        o.tensor(o.normal(1, heads)),
+    )
+    outs = [o.output(rows, heads * width) for _ in range(2)]
+    for out, rounds in zip(outs, (False, True), strict=True):
+        o.backend.sparse_attention(
+            out, o.rows(queries), sinks, window, ranges, None, None, None, None, rounds
+        )
+    o.backend.gather(outs[0], o.packed(Type.E4M3_32, o.read(outs[0])[:, : heads * width]), None)
+    return np.asarray((o.read(outs[0]) != o.read(outs[1])).sum(axis=1, keepdims=True))
 
 
 def select(o: Operands, type: Type, rows: int, heads: int, width: int, pages: int, top: int) -> Rows:

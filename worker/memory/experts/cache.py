@@ -76,6 +76,16 @@ class ExpertCache:
         """Of each expert's gate, up and down. Valid while `resident`."""
         return self._layer_addresses[layer]
 
+    def at_hand(self, layer: int) -> NDArray[np.int64]:
+        """The addresses of the layer's experts that need no wait, and zeros for the others.
+
+        Work on them may be queued just before `stream`, which then keeps those that it is asked for.
+        """
+        first_key, addresses = layer * self._experts, np.zeros((self._experts, 3), np.int64)
+        keys = self._tier.landed(np.arange(first_key, first_key + self._experts))
+        addresses[keys - first_key] = self._tier.addresses.take(keys, axis=0)
+        return addresses
+
     def note_resident_use(self, pairs: NDArray[np.int32], hits: int) -> None:
         """Resident experts are used without `stream`. `pairs` has a row for each layer."""
         self._usage.counts += pairs

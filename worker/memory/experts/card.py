@@ -97,6 +97,10 @@ class CardTier:
         yield from hand_out()
         self._look_ahead(layer, sweep)
 
+    def landed(self, keys: Keys) -> Keys:
+        """Those of them that are here. A guess may still be on the bus."""
+        return keys.compress((self._placement.slots[keys] != NONE) & ~self._guessed[keys])
+
     def read_ahead(self, layer: int, tokens: int) -> None:
         if not self._covered:
             self._ram.read_ahead(layer, tokens)

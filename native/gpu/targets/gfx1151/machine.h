@@ -39,6 +39,12 @@ DEVICE T& large_shared() {
   return shared<T>();
 }
 
+// For an address that was read from memory. Waits for its loads then leave those of shared memory alone.
+template <class T>
+DEVICE T* as_global(T* address) {
+  return (T*)(__attribute__((address_space(1))) T*)reinterpret_cast<u64>(address);
+}
+
 DEVICE void prefetch(const void*) {}
 
 DEVICE void barrier() {

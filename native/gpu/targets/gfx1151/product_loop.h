@@ -50,8 +50,14 @@ class ProductLoop {
   DEVICE static u32 weight_row(u32 i) { return thread() / kRuns + i * (shape.threads / kRuns); }
   DEVICE static u32 token_row(u32 i) { return thread() / kPieces + i * (shape.threads / kPieces); }
   DEVICE static u32 run_in_block(u32 step) { return (step * kRuns + thread() % kRuns) % 8; }
-  DEVICE static u32 weight_fragment(u32 i) { return 16 * (wave() % kWeightWaves * kWeightFragments + i); }
-  DEVICE static u32 token_fragment(u32 i) { return 16 * (i * kTokenWaves + wave() / kWeightWaves); }
+  DEVICE u32 weight_fragment(u32 i) const { return 16 * (wave_ % kWeightWaves * kWeightFragments + i); }
+  DEVICE u32 token_fragment(u32 i) const { return 16 * (i * kTokenWaves + wave_ / kWeightWaves); }
+
+  // In decode an expert has a token or two. The others keep whatever is there, and their sums are not
+  // written.
+  DEVICE bool has_tokens(u32 i) const {
+    return shape.tokens > 16 || i == 0 || i * (shape.threads / kPieces) < tile_.tokens;
+  }
 
   // Past the last row it repeats that row. Past the width it repeats the last run, which meets zeros in x.
   DEVICE void fetch(u32 step) {
@@ -71,6 +77,7 @@ class ProductLoop {
     });
     const u8* x = op_.x.row<u8>(tile_.first_token) + 2 * step * shape.depth;
     UNROLL for (u32 i = 0; i < kThreadPieces; ++i) {
+      if (!has_tokens(i)) break;
       pieces_[i] = load<u32x4>(
           x + (min(token_row(i), tile_.tokens - 1) * u32(op_.x.stride) + thread() % kPieces * 16));
     }
@@ -83,7 +90,10 @@ class ProductLoop {
             runs_[i].unpack(piece, run_in_block(step), tiles().tables);
       }
     }
-    UNROLL for (u32 i = 0; i < kThreadPieces; ++i) tiles().x[token_row(i)][thread() % kPieces] = pieces_[i];
+    UNROLL for (u32 i = 0; i < kThreadPieces; ++i) {
+      if (!has_tokens(i)) break;
+      tiles().x[token_row(i)][thread() % kPieces] = pieces_[i];
+    }
   }
 
   DEVICE void multiply() {
@@ -104,25 +114,34 @@ class ProductLoop {
     }
   }
 
+  // A fragment's scales are read first, since a store would hold back the load after it.
   DEVICE void write() {
+    const bool whole = tile_.tokens == shape.tokens && tile_.weight_rows == shape.weight_rows;
     UNROLL for (u32 t = 0; t < kTokenFragments; ++t) {
+      const u32 first = token_fragment(t) + lane() / 16;
+      f32x8 scales;
       UNROLL for (u32 i = 0; i < 8; ++i) {
-        const u32 token = token_fragment(t) + 2 * i + lane() / 16;
-        if (token >= tile_.tokens) continue;
-        const float scale = (op_.scales + tile_.first_token)[token];
-        UNROLL for (u32 w = 0; w < kWeightFragments; ++w) {
-          const u32 row = weight_fragment(w) + lane() % 16;
-          if (row < tile_.weight_rows)
-            store(tile_.out + (token * tile_.out_stride + 4 * row), sums_[t][w][i] * scale);
-        }
+        scales[i] = (op_.scales + tile_.first_token)[min(first + 2 * i, tile_.tokens - 1)];
       }
+      const auto put = [&](auto exists) {
+        UNROLL for (u32 w = 0; w < kWeightFragments; ++w) {
+          const u32 row = weight_fragment(w) + lane() % 16, place = first * tile_.out_stride + 4 * row;
+          UNROLL for (u32 i = 0; i < 8; ++i) {
+            if (exists(first + 2 * i, row))
+              store(tile_.out + 2 * i * tile_.out_stride + place, sums_[t][w][i] * scales[i]);
+          }
+        }
+      };
+      whole ? put([](u32, u32) { return true; })
+            : put([&](u32 token, u32 row) { return token < tile_.tokens && row < tile_.weight_rows; });
     }
   }
 
   const Product& op_;
+  const u32 wave_ = wave() % (shape.threads / 32);  // or each use would ask the lanes again
   ProductTile tile_;
   Run<type> runs_[kThreadRuns];
-  u32x4 pieces_[kThreadPieces];
+  u32x4 pieces_[kThreadPieces] = {};
   f32x8 sums_[kTokenFragments][kWeightFragments] = {};
 };
 

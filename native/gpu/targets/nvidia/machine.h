@@ -94,6 +94,11 @@ DEVICE void store_whole(void* to, const u32 (&w)[4]) {
                : "memory");
 }
 
+template <class T>
+DEVICE T* as_global(T* address) {
+  return address;
+}
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE u32 shared_address(const void* place) {
