@@ -20,26 +20,40 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks.versus.programs import output_of
+from benchmarks.versus.jobs import LongDocumentsJob
+from benchmarks.versus.programs import output_of, peer_program
 
 from haloq.native import Type
 from haloq.native._gpu import GpuBackend
 from haloq.worker.devices import opening
 from haloq.worker.engine.loading import open_engine
+from haloq.worker.files.tensor_types import FLOAT_TYPES, WEIGHT_TYPES
 from haloq.worker.settings import EngineSettings
 from haloq.worker.tools.benchmark import random_jobs
-from support.models import deep_v41, kept_model
+from support.models import DEEP_V41, WIRED_ARCHITECTURES, kept_model, tiny_model
 
-MODELS = {
-    "deep": deep_v41,
-    "shallow": lambda: kept_model("deepseek41", "real-widths"),
-    "granite": lambda: kept_model("granitemoe"),
-    "qwen4exp": lambda: kept_model("qwen4exp", layers=12, expert_count=128, ngram_rows=20_011),
-}
+
+class Model(NamedTuple):
+    architecture: str
+    preset: str
+    changes: dict
+
+    def file(self, tiny):
+        if tiny:
+            return tiny_model(
+                self.architecture, dialect="llama.cpp", weight_type=self.changes.get("weight_type")
+            )
+        return kept_model(self.architecture, self.preset, **self.changes)
+
+
+DEEP = Model("deepseek41", "real", DEEP_V41)
+SHALLOW = Model("deepseek41", "real-widths", {})
+GRANITE = Model("granitemoe", "real", {})
+FLASH_NEXT = Model("qwen4exp", "real", {"layers": 12, "expert_count": 128, "ngram_rows": 20_011})
 
 
 class Row(NamedTuple):
-    model: str
+    model: Model
     sequences: int
     prompt_tokens: int
     output_tokens: int
@@ -49,18 +63,30 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "deep-32k": Row("deep", 1, 32768, 16, (4, 1.5)),
-    "deep-32": Row("deep", 32, 512, 32, (2, 3)),
+    "deep-32k": Row(DEEP, 1, 32768, 16, (4, 1.5)),
+    "deep-32": Row(DEEP, 32, 512, 32, (2, 3)),
     "deep-ram": Row(
-        "deep", 32, 128, 16, (2, 1.5), ("-b 4096 -ub 4096 --cpu-moe --moe-cache-mib 12000",), 12000 * 2**20
+        DEEP, 32, 128, 16, (2, 1.5), ("-b 4096 -ub 4096 --cpu-moe --moe-cache-mib 12000",), 12000 * 2**20
     ),
-    "shallow-8k": Row("shallow", 1, 8192, 16, None, ("-b 4096 -ub 4096",)),
-    "shallow-32": Row("shallow", 32, 128, 32, None, ("-b 4096 -ub 2048",)),
-    "qwen4exp-32k": Row("qwen4exp", 1, 32768, 16, (1.5, 1.5)),
-    "qwen4exp-32": Row("qwen4exp", 32, 512, 32, (1.5, 1.5)),
-    "granite-64": Row("granite", 64, 128, 32, (1.2, 1)),
-    "granite-8k": Row("granite", 1, 8192, 32, (1.2, 1)),
+    "shallow-8k": Row(SHALLOW, 1, 8192, 16, None, ("-b 4096 -ub 4096",)),
+    "shallow-32": Row(SHALLOW, 32, 128, 32, None, ("-b 4096 -ub 2048",)),
+    "qwen4exp-32k": Row(FLASH_NEXT, 1, 32768, 16, (1.5, 1.5)),
+    "qwen4exp-32": Row(FLASH_NEXT, 32, 512, 32, (1.5, 1.5)),
+    "granite-64": Row(GRANITE, 64, 128, 32, (1.2, 1)),
+    "granite-8k": Row(GRANITE, 1, 8192, 32, (1.2, 1)),
 }
+JOB, JOB_TARGET = LongDocumentsJob(documents=8), 4
+
+
+def _small_row(architecture, weight_type):
+    model = Model(architecture, "real-widths", {"weight_type": weight_type})
+    return Row(model, 32, 128, 32, (1, 1), ("-b 4096 -ub 4096",))
+
+
+FAMILIES = {name: _small_row(name, "Q4_K") for name in WIRED_ARCHITECTURES}
+TYPES = {name: _small_row("qwen3moe", name) for name in WEIGHT_TYPES if name not in FLOAT_TYPES}
+ROWS |= FAMILIES | TYPES
+GROUPS = {"families": FAMILIES, "types": TYPES}
 
 
 class CountingBackend(GpuBackend):
@@ -166,6 +192,7 @@ def ours(row, model, options):
         print(
             f"  loaded in {time.perf_counter() - started:.1f} s; sweeps of {engine.info.sweep_tokens} tokens"
         )
+        engine.model.backend.fuses_rows = not options.unfused
         one_pass(engine, row, seed=0)
         prefill, decode = one_pass(engine, row, seed=1).values()
         if options.profile:
@@ -193,7 +220,7 @@ def ours(row, model, options):
 
 def theirs(row, model, settings):
     context = row.sequences * math.ceil((row.prompt_tokens + row.output_tokens) / 256) * 256
-    command = [Path(os.environ["HALOQ_PEER"], "gpu/bin/llama-batched-bench"), "-m", model, "-c", context]
+    command = [peer_program("llama-batched-bench", "gpu"), "-m", model, "-c", context]
     passes = ",".join([str(row.sequences)] * (1 if row.expert_cache_bytes else 2))  # that one takes a minute
     command += ["-npp", row.prompt_tokens, "-ntg", row.output_tokens, "-npl", passes]
     output = output_of(
@@ -204,8 +231,20 @@ def theirs(row, model, settings):
     return last["speed_pp"], last["speed_tg"]
 
 
+def run_job(options):
+    job, model, threads = JOB.shrunk() if options.tiny else JOB, DEEP.file(options.tiny), os.cpu_count()
+    print(f"whole-job: {job}", flush=True)
+    rate = job.ours(model, threads, [])["haloq"]()["job"]
+    settings = () if options.alone else options.peer_settings or job.PEER_SETTINGS
+    best = max((job.peer(model, threads, shlex.split(each))["job"] for each in settings), default=None)
+    beside = f", llama.cpp {best:.1f}: {rate / best:.2f}x (target {JOB_TARGET}x)" if best else ""
+    print(f"  haloq {rate:.1f}{beside}", flush=True)
+
+
 def run_row(name, options):
-    row, model = ROWS[name], MODELS[ROWS[name].model]()
+    row, model = ROWS[name], ROWS[name].model.file(options.tiny)
+    if options.tiny:
+        row = row._replace(sequences=2, prompt_tokens=5, output_tokens=3, expert_cache_bytes=None)
     print(
         f"{name}: {row.sequences} x ({row.prompt_tokens} + {row.output_tokens}) tokens; tokens a second",
         flush=True,
@@ -225,18 +264,22 @@ def run_row(name, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; by default all")
+    known = ["whole-job", *ROWS]  # the job comes first: an engine in this process keeps the GPU's lock
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join([*GROUPS, *known])}; or all")
+    parser.add_argument("--tiny", action="store_true", help="check the benchmark itself, on tiny models")
     parser.add_argument("--alone", action="store_true", help="without llama.cpp")
+    parser.add_argument("--unfused", action="store_true", help="give each step on a row its own launch")
     parser.add_argument("--profile", action="store_true", help="also show each kernel's time, in ms")
     parser.add_argument("--peer-settings", action="append", help="try only these: --peer-settings='-ub 2048'")
     parser.add_argument(
         "--peak-tflops", type=float, default=790, help="of 16-bit products; an H100's by default"
     )
     options = parser.parse_args()
-    if unknown := set(options.rows) - set(ROWS):
+    wanted = {name for each in options.rows or known for name in GROUPS.get(each, [each])}
+    if unknown := wanted - set(known):
         parser.error(f"there is no row {min(unknown)}")
-    for name in options.rows or ROWS:
-        run_row(name, options)
+    for name in filter(wanted.__contains__, known):
+        run_row(name, options) if name in ROWS else run_job(options)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from haloq.worker.tools.synthetic.model import write_synthetic
 
 ARCHITECTURES = ("llama", "granitemoe", "deepseek41", "deepseek4")
 WIRED_ARCHITECTURES = ("qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen4exp", "glm5-next")
+# V4.1 at its real depth and widths. With 64 experts it takes 33 GiB, and with 128 it takes 57.
+DEEP_V41 = {"expert_count": 64, "engram_least_prime": 10_000}
 SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "hf:ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -56,11 +58,6 @@ def kept_model(architecture, preset="real", **changes):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_synthetic(path, architecture, preset, dialect="llama.cpp", **changes)
     return path
-
-
-def deep_v41(experts=64):
-    """V4.1 at its real depth and widths. With 64 experts it takes 33 GiB, and with 128 it takes 57."""
-    return kept_model("deepseek41", expert_count=experts, engram_least_prime=10_000)
 
 
 def _synthetic(architecture, preset, changes):

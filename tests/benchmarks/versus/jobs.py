@@ -1,6 +1,7 @@
 """A whole job with shared documents, through `haloq run` and llama-server, from start to last answer."""
 
 import json
+import math
 import os
 import random
 import socket
@@ -22,8 +23,6 @@ from benchmarks.versus.programs import HALOQ, output_of, peer_program
 from haloq.worker.frontend.frontend import Frontend
 from haloq.worker.settings import EngineSettings
 
-URL = "/v1/chat/completions"
-SLOT_CONTEXT = 2048
 START_SECONDS = 300
 QUESTIONS = (
     "Summarise the log.",
@@ -48,6 +47,9 @@ class Job:
     most_output_tokens: int = 64
     cap_bytes: ClassVar = None
 
+    URL: ClassVar = "/v1/chat/completions"
+    BACKEND: ClassVar = "cpu"
+    PEER_BUILD: ClassVar = "native"
     PEER_SETTINGS: ClassVar = ("-np 16 -fa on", "-np 32 -fa on", "-np 16 -fa off")
 
     def __str__(self):
@@ -64,7 +66,7 @@ class Job:
         def jobs_for(engine):
             frontend = Frontend(model, engine.info.context)
             for number, body in enumerate(body for group in self._groups() for body in group):
-                yield frontend.prepare(str(number), URL, body, seed=0, submitted_at=0).job
+                yield frontend.prepare(str(number), self.URL, body, seed=0, submitted_at=0).job
 
         return profile(EngineSettings(model, backend="cpu", threads=threads), jobs_for)
 
@@ -78,17 +80,32 @@ class Job:
         groups = sorted(self._groups(), key=lambda group: -len(json.dumps(group)))
         with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
             address = f"{folder}/server.sock"
-            command = [peer_program("llama-server"), "-m", model, "-t", threads, "-tb", threads, "--offline"]
-            command += ["--host", address, "--no-webui", "-c", slots * SLOT_CONTEXT, *settings]
+            command = [
+                peer_program("llama-server", self.PEER_BUILD),
+                "-m",
+                model,
+                "-t",
+                threads,
+                "-tb",
+                threads,
+                "--offline",
+            ]
+            command += ["--host", address, "--no-webui", "-c", slots * self._slot_context, *settings]
             started = time.monotonic()
             with subprocess.Popen([str(part) for part in command], stdout=log, stderr=log) as server:
                 try:
                     _wait_until_ready(server, address, Path(log.name))
                     with ThreadPoolExecutor(slots) as pool:
-                        answers = pool.map(lambda group: [_ask(address, URL, body) for body in group], groups)
+                        answers = pool.map(
+                            lambda group: [_ask(address, self.URL, body) for body in group], groups
+                        )
                         return _rates([answer for group in answers for answer in group], started)
                 finally:
                     server.kill()
+
+    @property
+    def _slot_context(self):
+        return 2048
 
     def _haloq(self, model, threads, options):
         bodies = [body for group in self._groups() for body in group]
@@ -96,11 +113,11 @@ class Job:
         with tempfile.TemporaryDirectory() as folder:
             source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
             lines = (
-                {"custom_id": str(n), "method": "POST", "url": URL, "body": body}
+                {"custom_id": str(n), "method": "POST", "url": self.URL, "body": body}
                 for n, body in enumerate(bodies)
             )
             source.write_text("".join(json.dumps(line) + "\n" for line in lines))
-            command = [HALOQ, "run", source, "--model", model, "--output", output, "--backend", "cpu"]
+            command = [HALOQ, "run", source, "--model", model, "--output", output, "--backend", self.BACKEND]
             started = time.monotonic()
             output_of([*command, "--threads", threads, *options], env=os.environ | {"HALOQ_HOME": folder})
             with output.open() as results:
@@ -129,6 +146,49 @@ class Job:
         shared = [[body(text, question) for question in QUESTIONS] for text in texts]
         lone = [[body(log(draw.randint(1, 6)), draw.choice(QUESTIONS))] for _ in range(self.lone_requests)]
         return shared + lone
+
+
+@dataclass(frozen=True)
+class LongDocumentsJob(Job):
+    """On a GPU. Prompts are token ids, since a synthetic model has no real vocabulary."""
+
+    lone_requests: int = 0
+    document_tokens: int = 16384
+    most_output_tokens: int = 128
+
+    URL: ClassVar = "/v1/completions"
+    BACKEND: ClassVar = "auto"
+    PEER_BUILD: ClassVar = "gpu"
+    PEER_SETTINGS: ClassVar = ("-np 8 -ngl 99 -fa on -b 4096 -ub 4096",)
+    QUESTIONS: ClassVar = 4
+    QUESTION_TOKENS: ClassVar = 24
+
+    def __str__(self):
+        asked = (
+            f"{self.documents} documents of {self.document_tokens} tokens, {self.QUESTIONS} questions each"
+        )
+        return f"{asked}, start-up included; requests a minute"
+
+    def shrunk(self):
+        return LongDocumentsJob(documents=2, document_tokens=40, most_output_tokens=3)
+
+    @property
+    def _slot_context(self):
+        return 256 * math.ceil(
+            (self.document_tokens + self.QUESTION_TOKENS + self.most_output_tokens + 1) / 256
+        )
+
+    def _groups(self):
+        draw = random.Random(0)
+        answer = {"max_tokens": self.most_output_tokens, "ignore_eos": True, "temperature": 0}
+
+        def tokens(count):
+            return [draw.randrange(20, 500) for _ in range(count)]
+
+        return [
+            [{"prompt": document + tokens(self.QUESTION_TOKENS), **answer} for _ in range(self.QUESTIONS)]
+            for document in (tokens(self.document_tokens) for _ in range(self.documents))
+        ]
 
 
 def _rates(answers, started):

@@ -100,7 +100,9 @@ class _Recorder(CpuBackend):
     def _count_attention(self, out, _queries, visible, *_):
         return "attention", {"float": 2 * out.width * int(self._values(visible).sum())}
 
-    def _count_sparse_attention(self, out, _queries, _sinks, _window, ranges, _entries, selected, visible):
+    def _count_sparse_attention(
+        self, out, _queries, _sinks, _window, ranges, _entries, selected, visible, *_
+    ):
         entries = self._values(ranges)[:, 1].sum()
         entries += (
             (self._values(selected) >= 0).sum() if selected else self._values(visible).sum() if visible else 0

@@ -7,10 +7,10 @@ from pathlib import Path
 HALOQ = Path(sys.executable).with_name("haloq")
 
 
-def peer_program(name):
+def peer_program(name, build="native"):
     if not os.environ.get("HALOQ_PEER"):
-        sys.exit("Set HALOQ_PEER to a folder whose native/bin/ holds llama.cpp, built for this processor.")
-    return Path(os.environ["HALOQ_PEER"]) / "native" / "bin" / name
+        sys.exit(f"Set HALOQ_PEER to a folder whose {build}/bin/ holds llama.cpp, built for this machine.")
+    return Path(os.environ["HALOQ_PEER"], build, "bin", name)
 
 
 def output_of(command, **options):
