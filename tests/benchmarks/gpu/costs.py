@@ -1,78 +1,64 @@
-"""The launches of each operation of DeepSeek V4.1 Flash, and the time that their counts imply."""
+"""The launches of each operation of DeepSeek V4.1 Flash, counted on the shipped machine code."""
 
-import math
 from functools import cache
 
 import numpy as np
-from fake_gpu import code_object, counting
-from fake_gpu.counting import BYTES_PER_SECOND, CYCLES_PER_SECOND, SIMDS, WIDTH, WMMA_CYCLES, WMMA_MULTIPLIES
+from benchmarks.gpu.machines import Work
+from fake_gpu import counting
+from fake_gpu.counting import WIDTH
 
 from haloq.native import Candidates, Scoring, Type
 from haloq.worker.devices.check.operands import Operands
-from haloq.worker.devices.opening import code_object_path
 
-OPERATIONS_PER_SECOND = 36e12  # the best matrix product that others have measured, of 59.4 on paper
-LAUNCH_SECONDS = 5e-6  # assumed
 _PAGE_ENTRIES = 256
 _SAMPLED_ROWS = 4
-
-
-def seconds(launch):
-    """Two figures: if arithmetic and memory traffic overlap fully, and if nothing overlaps."""
-    # A workgroup's waves spread over the four SIMDs of one processor, and the last round may be short.
-    at_once = SIMDS // min(_threads()[launch.kernel] // 32, 4)
-    rounding = math.ceil(launch.workgroups / at_once) * at_once / launch.workgroups
-    cycle = rounding / (SIMDS * CYCLES_PER_SECOND)
-    products = rounding * launch.wmmas * 2 * WMMA_MULTIPLIES / OPERATIONS_PER_SECOND
-    memory = (launch.read_bytes + launch.written_bytes) / BYTES_PER_SECOND
-    rest = (launch.cycles - WMMA_CYCLES * launch.wmmas) * cycle
-    return LAUNCH_SECONDS + np.array([max(products, launch.cycles * cycle, memory), products + rest + memory])
-
-
-@cache
-def _threads():
-    kernels = code_object.metadata(code_object_path())
-    return {name: kernel[".max_flat_workgroup_size"] for name, kernel in kernels.items()}
+_WEIGHED_ROWS = 512  # they share the projection
 
 
 class Costs:
-    """Each method gives the two times of one operation on so many rows."""
+    """Each method gives the `Work` of some operations on so many rows."""
 
     def __init__(self, backend):
         self._backend = backend
-        for name in ("product", "experts", "stream_weights", "_sample", "_attention", "_select"):
+        for name in ("product", "experts", "_stream_sums", "_sample", "_attention", "_select"):
             setattr(self, name, cache(getattr(self, name)))
 
-    def product(self, rows, *shape):
-        return _time(counting.count_product(self._backend, rows, *shape))
+    def product(self, rows, *shape, staged=False):
+        """If the rows are `staged`, the steps before have done that."""
+        return Work.of(counting.count_product(self._backend, rows, *shape)[staged:])
 
-    def stream_weights(self, rows):
-        """Counted on all the rows, since they share the projection."""
-        o = Operands(self._backend)
-        learned = o.empty(Type.F16, 24, 4 * WIDTH), o.input(1, 24), o.input(1, 3)
-        arguments = o.output(rows, 24), o.empty(Type.F32, rows, 4 * WIDTH), *learned, 20, 1e-20, 1e-6
-        return _time(counting.count(self._backend, self._backend.stream_weights, *arguments))
+    def stream_sums(self, rows):
+        """The launch that ends `stream_weights` is among the steps after it."""
+        return Work.of(self._stream_sums(min(rows, _WEIGHED_ROWS)), max(rows / _WEIGHED_ROWS, 1))
 
     def experts(self, sizes):
-        return _time(counting.count_experts(self._backend, sizes))
+        return Work.of(counting.count_experts(self._backend, sizes))
 
-    def row_wise(self, rows, name, width):
-        return _time(self._sample(name, width), rows / _SAMPLED_ROWS)
+    def steps(self, rows, width, *names):
+        """Consecutive operations on each row, which may share a launch."""
+        return Work.of(self._sample(width, names), rows / _SAMPLED_ROWS)
 
     def attention(self, rows, global_entries):
-        return _time(self._attention(global_entries), rows)
+        sampled = min(rows, self._backend.compute_units + 1)  # with fewer, a row's heads are shared out
+        return Work.of(self._attention(sampled, global_entries), rows / sampled)
 
     def select(self, rows, entries, candidates, one_sequence):
         sampled = 16 if one_sequence else 1
-        return _time(self._select(sampled, entries, candidates), rows / sampled)
+        return Work.of(self._select(sampled, entries, candidates), rows / sampled)
 
-    def _sample(self, name, width):
+    def _stream_sums(self, rows):
+        o = Operands(self._backend)
+        arguments = o.output(rows, 24), o.empty(Type.F32, rows, 4 * WIDTH), *_learned_streams(o)
+        return counting.count(self._backend, self._backend.stream_weights, *arguments)[:1]
+
+    def _sample(self, width, names):
         o, rows = Operands(self._backend), _SAMPLED_ROWS
 
         def floats(columns, count=rows):
             return o.packed(Type.F32, o.normal(count, columns))
 
-        x, ids = floats(width), o.output(rows, 6, int)
+        x, streams, shares, ids = floats(width), floats(4 * WIDTH), floats(24), o.output(rows, 6, int)
+        chosen = np.zeros((rows, 6), int)
         arguments = {
             "rms_norm": lambda: (x, x, floats(width, 1), 1e-20),
             "rotate": lambda: (x, floats(64), min(width, 512), min(width, 512) - 64, False),
@@ -80,30 +66,36 @@ class Costs:
             "pack": lambda: (o.empty(Type.E4M3_32, rows, width), x),
             "gather": lambda: (x, o.empty(Type.E4M3_32, rows, width), None),
             "route": lambda: (ids, floats(6), x, floats(width, 1), None, Scoring.SQRT_SOFTPLUS, 1.5, True),
+            "group_pairs": lambda: (*o.grouped(chosen, 1), o.tensor(chosen), None),
             "add_experts": lambda: (x, floats(width), o.tensor(range(rows)), 0),
-            "read_streams": lambda: (x, floats(4 * width), floats(4), floats(width, 1), 1e-20),
-            "write_streams": lambda: (floats(4 * width), x, floats(24)),
-            "engram_gate": lambda: (floats(4 * WIDTH), floats(5 * WIDTH), *[floats(WIDTH, 4)] * 2, 1e-20),
-        }[name]()
-        return counting.count(self._backend, getattr(self._backend, name), *arguments)
+            "add_no_experts": lambda: (x, floats(width), o.tensor(chosen), 1),
+            "stream_weights": lambda: (shares, streams, *_learned_streams(o)),
+            "read_streams": lambda: (x, streams, shares.columns(0, 4), floats(width, 1), 1e-20),
+            "write_streams": lambda: (streams, floats(width), shares),
+            "engram_gate": lambda: (streams, floats(5 * WIDTH), *[floats(WIDTH, 4)] * 2, 1e-20),
+            "matmul": lambda: (floats(16), x, o.empty(Type.Q8_0, 16, width)),  # for its staging alone
+        }
+        calls = [(getattr(self._backend, name.replace("_no_", "_")), arguments[name]()) for name in names]
+        launches = counting.count(self._backend, lambda: [call(*each) for call, each in calls])
+        return [
+            each for each in launches if not each.kernel.startswith(("matmul_narrow", "stream_weights_sum"))
+        ]
 
-    def _attention(self, global_entries):
+    def _attention(self, rows, global_entries):
+        """No two rows share an entry."""
         o, pages, selected = Operands(self._backend), None, None
         if global_entries:
-            table = o.page_table(o.packed(Type.E2M1_16, o.normal(global_entries, 512)), 1, _PAGE_ENTRIES)
-            pages = o.pages(table, [0], _PAGE_ENTRIES, 512, Type.E2M1_16)
-            selected = o.tensor([range(global_entries)])
-        window, ranges = o.packed(Type.E4M3_32, o.normal(128, 512)), o.tensor([(0, 128)])
-        arguments = (
-            o.output(1, 32768),
-            o.input(1, 32768),
-            o.input(1, 64),
-            window,
-            ranges,
-            pages,
-            selected,
-            None,
+            table = o.page_table(
+                o.packed(Type.E2M1_16, o.normal(rows * global_entries, 512)), rows, _PAGE_ENTRIES
+            )
+            pages = o.pages(table, range(rows), _PAGE_ENTRIES, 512, Type.E2M1_16)
+            selected = o.tensor([range(global_entries)] * rows)
+        window = (
+            o.packed(Type.E4M3_32, o.normal(rows * 128, 512)),
+            o.tensor([(128 * i, 128) for i in range(rows)]),
         )
+        heads = o.output(rows, 32768), o.input(rows, 32768), o.tensor(o.normal(1, 64))
+        arguments = *heads, *window, pages, selected, None, o.input(rows, 64), True
         return counting.count(self._backend, self._backend.sparse_attention, *arguments)
 
     def _select(self, rows, entries, candidates):
@@ -118,5 +110,5 @@ class Costs:
         return counting.count(self._backend, self._backend.select, *arguments)
 
 
-def _time(launches, factor=1):
-    return sum(seconds(launch.times(factor)) for launch in launches)
+def _learned_streams(o):
+    return o.empty(Type.F16, 24, 4 * WIDTH), o.input(1, 24), o.input(1, 3), 20, 1e-20, 1e-6
