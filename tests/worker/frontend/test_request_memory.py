@@ -33,7 +33,8 @@ def test_a_response_is_packed_without_being_held_whole(asked):
     packed, packed_bytes = peak_of(
         lambda: PackedResult.around(Result("a", 1, prepared.response(outcome, "model", "print", iter)))
     )
-    assert unpack_result(packed.record).body == whole and packed.tally() == Result("a", 1, whole).tally()
+    assert unpack_result(packed.record, in_full=True).body == whole
+    assert packed.tally() == Result("a", 1, whole).tally()
     assert packed_bytes < min(whole_bytes / 2, 3 * 2**20)
     assert prepared.logprobs_bytes == 2 * 1000 * (4 + 20 * 8)
 
