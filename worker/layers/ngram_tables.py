@@ -114,12 +114,16 @@ class NgramReader:
             ngrams = [tables[0][1].ngrams(tile) for tile in tiles]
             for layer, table in tables:
                 for tile, own in zip(tiles, ngrams, strict=True):
-                    self._pending[layer, tile] = self._readers[table.name].fetch(table.rows_for(own))
+                    self._pending[layer, tile] = self._fetch(table, own)
+
+    def _fetch(self, table: NgramTable, ngrams: Ints) -> RowFetch:
+        return self._readers[table.name].fetch(table.rows_for(ngrams))
 
     def _rows(self, layer: int, tile: Tile) -> NDArray[np.uint8]:
-        if (layer, tile) not in self._pending:  # a replayed step
-            self.read_ahead([tile], layer)
-        read, heads = self._pending.pop((layer, tile)).result(), self._tables[layer].heads
+        table = self._tables[layer]
+        # A replayed step has asked for nothing ahead.
+        fetch = self._pending.pop((layer, tile), None) or self._fetch(table, table.ngrams(tile))
+        read, heads = fetch.result(), table.heads
         if tile.has_image:
             of_text, read = read, np.zeros((tile.rows * heads, read.shape[1]), np.uint8)
             read[(tile.tokens >= 0).repeat(heads)] = of_text

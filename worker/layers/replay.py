@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,12 +24,19 @@ def input_bytes(rows: int, pages: int) -> int:
     return rows * (_INPUT_BYTES_FOR_A_ROW + 8 * pages) + _INPUT_PADDING_BYTES
 
 
+class _LateInput(NamedTuple):
+    tensor: Tensor
+    function: Input
+
+
 @dataclass(eq=False)
 class _Recording:
     block: Tensor  # the inputs, one after the other
     used_bytes: int = 0
+    late_bytes: int = 0  # at the block's end
     inputs: dict[Input, tuple[Tensor, NDArray[Any]]] = field(default_factory=dict)
-    parts: list[Graph | HostWork] = field(default_factory=list)  # one graph, unless experts are streamed
+    # One graph, unless the step reads the disk.
+    parts: list[Graph | _LateInput | HostWork] = field(default_factory=list)
     unforeseeable: set[Input] = field(default_factory=set)  # they need tokens or pages
     logits: Tensor = field(init=False)
 
@@ -60,6 +67,8 @@ class Replayer:
         for part in recording.parts:
             if isinstance(part, Graph):
                 self._backend.replay(part)
+            elif isinstance(part, _LateInput):
+                self._backend.upload(part.tensor, part.function(tile))
             else:
                 on_progress()
                 part()
@@ -78,6 +87,16 @@ class Replayer:
             recording.inputs[function] = tensor, staged
             recording.used_bytes += aligned(values.nbytes)
         return recording.inputs[function][0]
+
+    def late_input(self, function: Input, rows: int, row_bytes: int) -> Tensor:
+        """While recording. The host fetches these bytes while a GPU does all that comes before them."""
+        recording = self._open
+        assert recording
+        recording.late_bytes += aligned(rows * row_bytes)
+        tensor = recording.block.view(Type.U8, rows, row_bytes, recording.block.nbytes - recording.late_bytes)
+        recording.parts += [self._backend.stop_recording(), _LateInput(tensor, function)]
+        self._backend.start_recording()
+        return tensor
 
     def on_host(self, work: HostWork) -> None:
         """Does work that needs the back end's results, now or at this point of every replay."""
@@ -100,6 +119,7 @@ class Replayer:
         finally:
             self._open = None
             recording.parts.append(self._backend.stop_recording())
+        assert recording.used_bytes + recording.late_bytes <= nbytes
         return recording
 
     def _write_inputs(self, recording: _Recording, tile: Tile) -> None:

@@ -146,7 +146,7 @@ class Stack(Model[L]):
 
     def run_layers(self, run: Pass) -> list[Tensor]:
         carried = self._start(run)
-        with self._ngrams.reading(run.batch.tiles):
+        with self._ngrams.reading([] if self.replayer.recording else run.batch.tiles):
             for layer in run.layers(self.layout.layers):
                 recalled = self._prune(run, layer, carried)
                 if run.batch.rows:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from haloq.native import Pages, Tensor, Type
+from haloq.native import Pages, Tensor, Type, row_bytes
 from haloq.worker.layers.batch import Input, Tile, owners_of, starts_of
 from haloq.worker.layers.mixture import Mixture, Routing
 from haloq.worker.layers.model import Model
@@ -101,9 +101,12 @@ class TileStep(Step):
     def ngram_rows(self, table: NgramTable) -> Tensor:
         assert self._block.ngrams
         rows, width = self._block.ngrams.inputs[self._block.layer], table.row_width
-        stored, out = self.input(rows), self.take(table.heads * width)
-        self._tile.inputs.pop(rows, None)  # too large to keep for a whole sweep
         type = table.packed_type or Type[self._model.layout.tensors[table.name].type]
+        if self._model.replayer.recording:
+            stored = self._model.replayer.late_input(rows, self._rows * table.heads, row_bytes(type, width))
+        else:
+            stored = self._scratch.put(rows(self._tile))
+        out = self.take(table.heads * width)
         self.backend.gather(out.reshape(width), stored.view(type, stored.rows, width), None)
         if (factor := self._block.ngrams.factors[table.name]) != 1:
             self.backend.scale(out, factor)
