@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 namespace haloq::io {
@@ -23,6 +24,15 @@ void ask_for_short_slices() {
     uint64_t runtime_nanoseconds, deadline, period;
   } attributes{sizeof attributes, SCHED_OTHER, 0, getpriority(PRIO_PROCESS, 0), 0, 100'000, 0, 0};
   if (sched_getscheduler(0) == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+// Small spans are taken several at a time while there are enough for all, or the threads would queue for the
+// lock.
+constexpr size_t kMostPieces = 16;
+
+size_t pieces_to_take(const Request& request, size_t threads) {
+  if (request.spans[request.next_span].bytes > kBlockBytes) return 1;
+  return std::clamp<size_t>((request.spans.size() - request.next_span) / (2 * threads), 1, kMostPieces);
 }
 
 // Mapped, so that only the pages in use take memory.
@@ -124,7 +134,9 @@ void Reader::serve(size_t first_file) {
     if (stopping_) return;
     auto& queue = urgent_.empty() ? ordinary_ : urgent_;
     Request& request = *queue.front();
-    const Span piece = take_piece(request);
+    std::array<Span, kMostPieces> pieces;
+    const size_t count = pieces_to_take(request, threads_.size());
+    for (size_t i = 0; i < count; ++i) pieces[i] = take_piece(request);
     if (request.all_taken()) queue.pop_front();
     const bool more = !urgent_.empty() || !ordinary_.empty();
     lock.unlock();
@@ -133,14 +145,17 @@ void Reader::serve(size_t first_file) {
     int64_t read_bytes = 0;
     std::string error;
     try {
-      read_bytes = read(*files_[first_file + piece.file], piece, request, static_cast<uint8_t*>(buffer.data));
+      for (const Span& piece : std::span(pieces).first(count)) {
+        read_bytes +=
+            read(*files_[first_file + piece.file], piece, request, static_cast<uint8_t*>(buffer.data));
+      }
     } catch (const ReadError& failure) {
       error = failure.what();
     }
 
     lock.lock();
     request.read_bytes += read_bytes;
-    --request.running_pieces;
+    request.running_pieces -= count;
     if (!error.empty()) withdraw(request, error);
     if (request.done()) finished_.notify_all();
   }
