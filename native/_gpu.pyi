@@ -14,7 +14,7 @@ class GpuBackend(Backend):
     """After a fault or a stall, every call fails."""
 
     direct_arena: bool  # whether `allocate_arena` gives host memory, which the GPU reads in place
-    overlaps_launches: bool  # a kernel is placed while the last one runs. It can only be turned off
+    overlaps_launches: bool  # a kernel may start while the last one runs. It can only be turned off
     fuses_rows: bool  # consecutive operations on the same rows share a launch. The bits are the same
     def __init__(
         self,
@@ -41,7 +41,7 @@ class GpuBackend(Backend):
     def shared_bytes_limit(self) -> int: ...
     @property
     def counts(self) -> dict[str, int]:
-        """The `launches`, graph `replays`, `copies`, `transfers` and host `waits` so far."""
+        """The `launches` and their `overlaps`, graph `replays`, `copies`, `transfers` and host `waits`."""
     def allocate_pinned(self, nbytes: int) -> Tensor:
         """RAM that transfers and kernels can reach. The disk may write at its `host_address`."""
     def download_during(self, tensor: Tensor, work: Callable[[], None]) -> NDArray[np.int32]:

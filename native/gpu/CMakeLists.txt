@@ -12,7 +12,7 @@ foreach(code ${HALOQ_KERNELS})
 endforeach()
 add_custom_target(kernels ALL DEPENDS ${HALOQ_KERNELS})
 
-pybind11_add_module(_gpu NO_EXTRAS attention.cpp device.cpp device_graphs.cpp device_queues.cpp launches.cpp module.cpp products.cpp recurrent.cpp row_fusion.cpp runtime.cpp sample.cpp)
+pybind11_add_module(_gpu NO_EXTRAS attention.cpp device.cpp device_graphs.cpp device_launches.cpp device_queues.cpp launches.cpp module.cpp products.cpp recurrent.cpp row_fusion.cpp runtime.cpp sample.cpp)
 target_link_libraries(_gpu PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
 install(TARGETS _gpu DESTINATION haloq/native)

@@ -33,6 +33,26 @@ void in_parts(const SparseAttention& op, const Context& context) {
   }
 }
 
+// False if there are rows enough to keep the GPU busy, or if their tiles might not fit in the workspace.
+bool in_two_kernels(const SparseAttention& op, Context context) {
+  const Target target = context.target;
+  const i64 rows = op.out.rows, heads = op.sinks.width, units = context.device.compute_units();
+  if (op.window.width != 512 || rows == 0 || rows * tiles(heads, 16) > units / 2) return false;
+  const i64 entries = op.selected ? op.selected.width : op.entries.table.width * op.entries.page_entries;
+  const i64 most_tiles =
+      tiles(op.window.rows, sparse_entries(target)) + tiles(entries, sparse_entries(target));
+  const i64 bytes = scored_tile_bytes(target, heads), groups = tiles(heads, sparse_heads(target));
+  if (most_tiles == 0 || rows * (most_tiles * bytes + 256) > context.workspace_bytes) return false;
+  const i64 shares = std::clamp<i64>(2 * units / (rows * groups), 1, most_tiles);
+  const View scored{context.reserve(rows * most_tiles * bytes), rows * most_tiles, bytes, bytes, Type::U8};
+  const SharedHeads split{op,          u32(sparse_heads(target)),
+                          u32(shares), u32(most_tiles),
+                          scored,      {context.workspace, rows, 1, 4, Type::I32}};
+  context.device.launch(kernel::sparse_scores.on(target), {rows, groups, shares}, split);
+  context.device.launch(kernel::sparse_mean, {rows, tiles(heads, kMeanHeads), 512 / kMeanColumns}, split);
+  return true;
+}
+
 }  // namespace
 
 void attention(const Attention& op, const Context& context) {
@@ -50,11 +70,15 @@ void attention(const Attention& op, const Context& context) {
   const i64 segments = tiles(op.cache.table.width * kKeyTile, kSegmentEntries), rows = segments * op.out.rows;
   SplitAttention split{op, columns_of(Type::F32, op.out.width), columns_of(Type::F32, 2 * heads)};
   const bool idle = query_tiles * grid.y < kBusyWaves * context.device.compute_units();
+  const Accesses accesses{
+      written(op.out),       written(context.whole_workspace()), {op.queries},
+      any_pages(false),      read_early(op.cache.table),         read_early(op.cache.starts),
+      read_early(op.visible)};
   if (segments == 1 || !idle || share_workspace(context, rows, split.sums, split.statistics) < rows) {
-    return context.device.launch(*fast, grid, SplitAttention{op, {}, {}});
+    return context.device.launch(*fast, grid, SplitAttention{op, {}, {}}, accesses);
   }
   grid.z = segments;
-  context.device.launch(*fast, grid, split);
+  context.device.launch(*fast, grid, split, accesses);
   context.device.launch(kernel::attention_join, {op.out.rows, tiles(op.out.width, kJoinedColumns)}, split);
 }
 
@@ -64,6 +88,7 @@ void sparse_attention(const SparseAttention& op, const Context& context) {
   if (context.exact || op.window.width > kFastEntryWidth) {
     return context.device.launch(kernel::sparse_attention_exact, {op.out.rows, op.sinks.width}, op);
   }
+  if (in_two_kernels(op, context)) return;
   // Heads are shared out for as long as there are compute units for them.
   u32 heads = sparse_heads(context.target);
   while (heads > 16 && op.out.rows * tiles(op.sinks.width, heads / 2) <= context.device.compute_units())

@@ -59,14 +59,18 @@ Counts Device::counts() {
 
 // ---- Errors
 
-Device::Lock Device::enter(bool ends_fusion) {
+Device::Lock Device::enter(bool queues_all) {
   Lock lock(mutex_);
   if (!failure_.empty()) throw GpuError(failure_);
   if (current_device != identity_) {
     check(runtime_->make_current(), "choosing the device");
     current_device = identity_;
   }
-  if (ends_fusion) end_fusion();
+  if (queues_all) {
+    end_fusion();
+    while (!postponed_.empty()) queue_next_postponed();
+    unfinished_.clear();
+  }
   return lock;
 }
 

@@ -20,6 +20,7 @@ namespace haloq::gpu {
 // Since the device was opened.
 struct Counts {
   i64 launches = 0;  // of single kernels
+  i64 overlaps = 0;  // those of them that ran beside the one before
   i64 replays = 0;   // of whole graphs
   i64 copies = 0;    // uploads and downloads
   i64 transfers = 0;
@@ -44,7 +45,6 @@ class Device : public std::enable_shared_from_this<Device> {
   // Of a workgroup, static and dynamic together.
   i32 shared_bytes_limit() const { return runtime_->shared_bytes_limit; }
   int runtime_version();
-  bool& overlaps_launches() { return runtime_->overlaps_launches; }
   Counts counts();
 
   std::shared_ptr<Buffer> allocate(i64 bytes);
@@ -53,12 +53,35 @@ class Device : public std::enable_shared_from_this<Device> {
   // The runtime's own pinned memory, which it can copy to and from without waiting.
   std::shared_ptr<Buffer> allocate_staging(i64 bytes);
 
+  using Bytes = std::vector<u8>;
+  struct Request {
+    template <class Arguments>
+    Request(const Kernel<Arguments>& kernel, Grid grid, const Arguments& values, Accesses accesses = {})
+        : name(kernel.name),
+          threads(kernel.threads),
+          shared_bytes(kernel.shared_bytes),
+          grid(grid),
+          arguments(reinterpret_cast<const u8*>(&values), reinterpret_cast<const u8*>(&values + 1)),
+          accesses(std::move(accesses)) {}
+
+    const char* name;
+    i32 threads, shared_bytes;
+    Grid grid;
+    Bytes arguments;
+    Accesses accesses;
+  };
+
+  // A launch whose accesses are given runs beside the ones before it, if it does not meet them.
+  void launch(const Request& request);
   template <class Arguments>
-  void launch(const Kernel<Arguments>& kernel, Grid grid, const Arguments& arguments) {
-    launch(kernel.name, kernel.threads, kernel.shared_bytes, grid, &arguments, sizeof arguments);
+  void launch(const Kernel<Arguments>& kernel, Grid grid, const Arguments& arguments,
+              Accesses accesses = {}) {
+    launch(Request(kernel, grid, arguments, std::move(accesses)));
   }
   // Holds the step back until the next call, which may add another to its launch.
   void launch_fused(RowFusion::Step step);
+  // For work that is not needed at once. Each such launch follows one later launch, so as to run beside it.
+  void postpone(Request request);
   void copy(void* to, const void* from, i64 bytes, int direction);
 
   i64 fence();
@@ -85,6 +108,8 @@ class Device : public std::enable_shared_from_this<Device> {
   void start_profile();
   Profile stop_profile();
 
+  bool overlaps_launches = false;
+
  private:
   struct Fence {
     i64 number;
@@ -106,6 +131,7 @@ class Device : public std::enable_shared_from_this<Device> {
     Grid grid;
     i32 threads;
     i32 shared_bytes;
+    Overlap overlap;
   };
   struct Timing {
     const char* kernel;
@@ -115,20 +141,24 @@ class Device : public std::enable_shared_from_this<Device> {
   struct Recording;
   using Lock = std::unique_lock<std::recursive_mutex>;
 
-  // Every call begins with this. Most end the fusion of rows, so that the steps held back are queued.
-  Lock enter(bool ends_fusion = true);
-  void end_fusion();
+  // Every call begins with this. Most have all the launches queued that were held back or postponed.
+  Lock enter(bool queues_all = true);
   void check(int error, const char* call);
   void check_allocation(int error, const char* call, i64 bytes);
   [[noreturn]] void fail(const std::string& why);
   template <class Release>
   std::shared_ptr<Buffer> adopt(void* data, void* host, Release release);
 
+  bool is_needed(const Request& request) const;
+  void end_fusion();
+  void queue_next_postponed();
+  void queue_postponed_for(const Accesses& accesses);
+  void queue(const Request& request);
+  Overlap overlap_for(const Accesses& accesses) const;
   const Function& find_function(const char* name, i32 shared_bytes);
-  void launch(const char* name, i32 threads, i32 shared_bytes, Grid grid, const void* arguments,
-              std::size_t bytes);
-  void send(const Launch& launch, const void* arguments, std::size_t bytes);
-  void issue(const Launch& launch, const void* arguments, std::size_t bytes);
+  void send(const Launch& launch, const Bytes& arguments);
+  void issue(const Launch& launch, const Bytes& arguments);
+
   void count_queued(Queue& queue);
   i64 fence(Queue& queue);
   bool retire_oldest(Queue& queue);
@@ -137,7 +167,7 @@ class Device : public std::enable_shared_from_this<Device> {
   void order(Queue& later, Queue& earlier, i64 fence);
   bool drain() noexcept;
 
-  void note(const Launch& launch, const void* arguments, std::size_t bytes);
+  void note(const Launch& launch, const Bytes& arguments);
   void capture(Recording& recording);
   void* mark_time();
   double seconds_between(void* start, void* stop);
@@ -153,6 +183,8 @@ class Device : public std::enable_shared_from_this<Device> {
   Queue work_, transfers_;
   std::vector<void*> spare_events_, spare_timing_events_;
   RowFusion fusion_;
+  std::deque<Request> postponed_;
+  Accesses unfinished_;  // of the launches that may still run when the next one starts
   Counts counts_;
   std::shared_ptr<Recording> recording_;
   void* timer_start_ = nullptr;

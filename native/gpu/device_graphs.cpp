@@ -13,8 +13,8 @@ struct Device::Recording final : Graph {
 
   i64 launches() const override { return std::ssize(noted); }
 
-  std::vector<std::pair<Launch, std::vector<u8>>> noted;  // with their arguments
-  std::shared_ptr<Device> device;                         // once the recording has stopped
+  std::vector<std::pair<Launch, Bytes>> noted;  // with their arguments
+  std::shared_ptr<Device> device;               // once the recording has stopped
   void* executable = nullptr;
 };
 
@@ -24,9 +24,8 @@ void Device::start_recording() {
   recording_ = std::make_shared<Recording>();
 }
 
-void Device::note(const Launch& launch, const void* arguments, std::size_t bytes) {
-  const u8* first = static_cast<const u8*>(arguments);
-  recording_->noted.emplace_back(launch, std::vector<u8>(first, first + bytes));
+void Device::note(const Launch& launch, const Bytes& arguments) {
+  recording_->noted.emplace_back(launch, arguments);
 }
 
 std::shared_ptr<Graph> Device::stop_recording(bool as_one) {
@@ -40,7 +39,7 @@ std::shared_ptr<Graph> Device::stop_recording(bool as_one) {
 
 void Device::capture(Recording& recording) {
   HALOQ_CALL_RUNTIME(begin_capture, work_.stream, kCaptureThreadLocal);
-  for (const auto& [launch, arguments] : recording.noted) send(launch, arguments.data(), arguments.size());
+  for (const auto& [launch, arguments] : recording.noted) send(launch, arguments);
   void* graph = nullptr;
   HALOQ_CALL_RUNTIME(end_capture, work_.stream, &graph);
   HALOQ_CALL_RUNTIME(instantiate, &recording.executable, graph, 0);
@@ -55,8 +54,7 @@ void Device::replay(Graph& graph, bool as_one) {
     throw std::invalid_argument("the graph is another back end's");
   }
   if (!as_one || profiling_ || recording->noted.empty()) {
-    for (const auto& [launch, arguments] : recording->noted)
-      issue(launch, arguments.data(), arguments.size());
+    for (const auto& [launch, arguments] : recording->noted) issue(launch, arguments);
     return;
   }
   if (!recording->executable) capture(*recording);

@@ -1,4 +1,4 @@
-// A device's launches, copies, fences and clocks.
+// A device's copies, fences and clocks.
 #include <algorithm>
 #include <stdexcept>
 #include <thread>
@@ -18,70 +18,10 @@ constexpr i64 kWorkPerFence = 64;
 constexpr i64 kMostPendingFences = 16;
 // A sleep can overrun by a millisecond, which a decode step would feel.
 constexpr auto kSpin = 20ms;
-constexpr std::size_t kMostTimings = 8192;
 
 }  // namespace
 
 // ---- Work
-
-const Device::Function& Device::find_function(const char* name, i32 shared_bytes) {
-  auto found = functions_.find(std::string_view(name));
-  if (found == functions_.end()) {
-    void* handle = nullptr;
-    check(runtime_->get_function(&handle, module_, name),
-          (std::string("finding the kernel ") + name).c_str());
-    found = functions_.try_emplace(name).first;
-    found->second = {found->first.c_str(), handle};
-  }
-  Function& function = found->second;
-  if (shared_bytes && !std::exchange(function.may_take_shared_memory, true)) {
-    check(runtime_->allow_shared_memory(function.handle), name);
-  }
-  return function;
-}
-
-void Device::launch(const char* name, i32 threads, i32 shared_bytes, Grid grid, const void* arguments,
-                    std::size_t bytes) {
-  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  if (grid.x * threads >= i64{1} << 32 || grid.y > 65535 || grid.z > 65535) {
-    throw std::invalid_argument(std::string("the operands are too large for the GPU kernel ") + name);
-  }
-  if (shared_bytes > shared_bytes_limit()) {
-    throw std::invalid_argument(std::string("this GPU has too little shared memory for the kernel ") + name);
-  }
-  const Lock lock = enter();
-  const Launch launch{&find_function(name, shared_bytes), grid, threads, shared_bytes};
-  recording_ ? note(launch, arguments, bytes) : issue(launch, arguments, bytes);
-}
-
-void Device::launch_fused(RowFusion::Step step) {
-  const Lock lock = enter(false);
-  if (!fusion_.takes(step)) end_fusion();
-  fusion_.steps.push_back(std::move(step));
-}
-
-void Device::end_fusion() {
-  if (fusion_.steps.empty()) return;
-  const RowFusion held = std::exchange(fusion_, {});
-  const RowFusion::Step& first = held.steps.front();
-  if (held.steps.size() > 1) return launch(kernel::fused_rows, {first.rows}, held.fused());
-  launch(first.name, first.threads, 0, {first.rows, first.step.chunks}, first.step.arguments, first.bytes);
-}
-
-void Device::send(const Launch& launch, const void* arguments, std::size_t bytes) {
-  check(runtime_->launch(launch.function->handle, launch.grid, launch.threads, launch.shared_bytes,
-                         work_.stream, arguments, bytes),
-        launch.function->name);
-}
-
-void Device::issue(const Launch& launch, const void* arguments, std::size_t bytes) {
-  void* start = profiling_ ? mark_time() : nullptr;
-  send(launch, arguments, bytes);
-  if (start) timings_.push_back({launch.function->name, start, mark_time()});
-  ++counts_.launches;
-  count_queued(work_);
-  if (timings_.size() == kMostTimings) collect_timings();
-}
 
 void Device::copy(void* to, const void* from, i64 bytes, int direction) {
   const Lock lock = enter();

@@ -49,8 +49,8 @@ struct Product {
   Type type;
   u32 runs;  // of 32 values, in a row
   u32 block_runs, block_bytes;
-  u32 tile_rows;     // of weights, in a workgroup
-  bool beside_last;  // the launch before it is another product of the same x
+  u32 tile_rows;      // of weights, in a workgroup
+  bool groups_ready;  // the launch before it does not write them
   Matrix matrices[kMatricesPerLaunch];
 };
 
@@ -62,8 +62,9 @@ struct Stage {
   View x;        // as wide as one part
   View pairs;    // for experts: which choice each row is
   View weights;  // for experts
-  View up;       // for their hidden rows, where x is the gate and may be overwritten
+  View up;       // for their hidden rows, where x is the gate
   float limit;
+  bool narrow;  // for products of that size
 };
 
 struct GroupList {
@@ -80,7 +81,8 @@ constexpr i32 kMostExperts = 2048;
 
 // ---- Streams
 
-constexpr i32 kWeighedRows = 8;                  // in a workgroup
+constexpr i64 kFewWeighedRows = 64;
+constexpr u32 weighed_rows(i64 rows) { return rows > kFewWeighedRows ? 8 : 2; }  // in a workgroup
 constexpr u32 kStreamSums = kStreamWeights + 1;  // the products with the projection, then the squares
 
 struct StreamSums {
@@ -101,9 +103,16 @@ struct SplitAttention {
   View statistics;  // [segments * rows, 2 * heads]: the largest score and the total weight
 };
 
+constexpr i32 kMeanHeads = 64, kMeanColumns = 64;
+
 struct SharedHeads {
   SparseAttention attention;
   u32 heads;  // in a workgroup: a multiple of 16, up to sparse_heads
+  // Only where it is split in two kernels.
+  u32 shares = 0;  // of a row's tiles
+  u32 most_tiles = 0;
+  View tiles = {};        // [rows * most_tiles, scored_tile_bytes]
+  View tile_counts = {};  // I32 [rows, 1]
 };
 
 // ---- Selection
@@ -172,6 +181,8 @@ struct Kernel {
   const char* name;
   i32 threads;
   i32 shared_bytes = 0;  // dynamic shared memory for each workgroup
+  i32 least_resident =
+      0;  // workgroups on a compute unit. NVIDIA's compiler may use the registers that they leave
 
   constexpr Kernel on(Target) const { return *this; }
 };
@@ -184,18 +195,19 @@ struct TunedKernel {
   Workgroup (*workgroup)(Target);
 
   constexpr Kernel<T> on(Target target) const {
-    return {name, workgroup(target).threads, workgroup(target).shared_bytes};
+    return {name, workgroup(target).threads, workgroup(target).shared_bytes,
+            workgroup(target).least_resident};
   }
 };
 
 template <Type unpacker, Tokens size>
 constexpr Workgroup product_workgroup(Target target) {
   const ProductShape shape = product_shape(target, unpacker, size);
-  return {shape.threads, shape.shared_bytes};
+  return {shape.threads, shape.shared_bytes, shape.least_resident};
 }
 
 namespace kernel {
-#define DECLARE(name, Arguments, threads) constexpr Kernel<Arguments> name{#name, threads};
+#define DECLARE(name, Arguments, ...) constexpr Kernel<Arguments> name{#name, __VA_ARGS__};
 #define DECLARE_TUNED(name, Arguments, ...) constexpr TunedKernel<Arguments> name{#name, __VA_ARGS__};
 DECLARE(copy, Spans, 256)
 DECLARE(zero, Zero, 256)
@@ -223,6 +235,7 @@ DECLARE(expand_blocks, ExpandBlocks, 256)
 DECLARE(delta_net, DeltaNet, 32 * kDeltaChunk)
 DECLARE(pool, Pool, 256)
 DECLARE(stream_weights_sum, StreamSums, 256)
+DECLARE(stream_weights_sum_few, StreamSums, 256)
 DECLARE(stream_weights, StreamSums, 32)
 DECLARE(read_streams, ReadStreams, 256)
 DECLARE(write_streams, WriteStreams, 256)
@@ -238,14 +251,16 @@ DECLARE(matmul_exact, Product, kExact.threads)
   DECLARE_TUNED(matmul_wide_##name, Product, product_workgroup<type, Tokens::Wide>)
 HALOQ_UNPACKERS(DECLARE_PRODUCTS)
 DECLARE(store_keys, StoreKeys, 256)
-DECLARE(attention, SplitAttention, 32 * kAttentionWaves)
-DECLARE(attention_64, SplitAttention, 32 * kAttentionWaves)
-DECLARE(attention_128, SplitAttention, 32 * kAttentionWaves)
-DECLARE(attention_256, SplitAttention, 32 * kAttentionWaves)
-DECLARE(attention_join, SplitAttention, kJoinedColumns)
+DECLARE(attention, SplitAttention, 32 * kAttentionWaves, 0, 1)
+DECLARE(attention_64, SplitAttention, 32 * kAttentionWaves, 0, 1)
+DECLARE(attention_128, SplitAttention, 32 * kAttentionWaves, 0, 1)
+DECLARE(attention_256, SplitAttention, 32 * kAttentionWaves, 0, 1)
+DECLARE(attention_join, SplitAttention, 256)
 DECLARE(attention_exact, Attention, 32)
-DECLARE_TUNED(sparse_attention, SharedHeads, sparse_workgroup)
-DECLARE_TUNED(sparse_attention_512, SharedHeads, sparse_workgroup)
+DECLARE_TUNED(sparse_attention, SharedHeads, sparse_workgroup<>)
+DECLARE_TUNED(sparse_attention_512, SharedHeads, sparse_workgroup<>)
+DECLARE_TUNED(sparse_scores, SharedHeads, sparse_workgroup<2>)
+DECLARE(sparse_mean, SharedHeads, 2 * kMeanHeads, 0, 1)
 DECLARE(sparse_attention_exact, SparseAttention, 32)
 DECLARE(select_stage, Scores, 256)
 DECLARE(select_score, Scores, 2 * kScoredKeys)

@@ -28,7 +28,8 @@ void zero(const Zero& op, const Context& context) {
   if (bytes.width == bytes.stride) bytes.width *= std::exchange(bytes.rows, 1);
   for (i64 left = bytes.width; left > 0; left -= kLongest, bytes.data += kLongest) {
     bytes.width = std::min(left, kLongest);
-    context.device.launch(kernel::zero, {bytes.rows, tiles(bytes.width, kSpanChunkBytes)}, Zero{bytes});
+    context.device.launch(kernel::zero, {bytes.rows, tiles(bytes.width, kSpanChunkBytes)}, Zero{bytes},
+                          {written(bytes)});
   }
 }
 
@@ -63,7 +64,8 @@ void swiglu(const Swiglu& op, const Context& context) {
 void route(const Route& op, const Context& context) {
   if (op.logits.width > kMostExperts)
     throw std::invalid_argument("the GPU chooses among up to " + std::to_string(kMostExperts) + " experts");
-  context.device.launch(kernel::route, {op.logits.rows}, op);
+  context.device.launch(kernel::route, {op.logits.rows}, op,
+                        {written(op.ids), written(op.weights), {op.logits}, {op.biases}, {op.bias_rows}});
 }
 
 void pool(const Pool& op, const Context& context) {
@@ -89,8 +91,19 @@ void stream_weights(const StreamWeights& op, Context context) {
   for (i64 first = 0; first < op.out.rows; first += step) {
     const i64 rows = std::min(step, op.out.rows - first);
     all.weights.out = rows_of(op.out, first, rows), all.weights.streams = rows_of(op.streams, first, rows);
-    context.device.launch(kernel::stream_weights_sum, {tiles(rows, kWeighedRows), chunks}, all);
-    context.launch_step(kernel::stream_weights, {rows}, all);
+    const Device::Request sums{
+        rows > kFewWeighedRows ? kernel::stream_weights_sum : kernel::stream_weights_sum_few,
+        {tiles(rows, weighed_rows(rows)), chunks},
+        all,
+        {written(rows_of(all.sums, 0, rows)), {all.weights.streams}, {all.weights.projection}}};
+    if (context.device.overlaps_launches) {
+      context.device.postpone(sums);
+      context.device.postpone(
+          {kernel::stream_weights, {rows}, all, RowFusion::step_of(all, {rows}).accesses});
+    } else {
+      context.device.launch(sums);
+      context.launch_step(kernel::stream_weights, {rows}, all);
+    }
   }
 }
 
@@ -116,15 +129,26 @@ void engram_gate(const EngramGate& op, const Context& context) {
 }
 
 void group_pairs(const GroupPairs& op, const Context& context) {
-  context.device.launch(kernel::group_pairs, {op.starts.width - 1}, op);
+  context.device.launch(
+      kernel::group_pairs, {op.starts.width - 1}, op,
+      {written(op.pairs), written(op.places), written(op.starts), written(op.tally), {op.ids}});
 }
 
 void store_entries(const StoreEntries& op, const Context& context) {
-  context.device.launch(kernel::store_entries, {op.x.rows}, op);
+  context.device.launch(kernel::store_entries, {op.x.rows}, op,
+                        {any_pages(true), {op.entries.table}, {op.entries.owners}, {op.x}, {op.indices}});
 }
 
 void extend_recent(const ExtendRecent& op, const Context& context) {
-  context.device.launch(kernel::extend_recent, {op.joined.rows}, op);
+  const Pages& recent = op.recent;
+  context.device.launch(kernel::extend_recent, {op.joined.rows}, op,
+                        {written(op.joined),
+                         any_pages(true),
+                         {recent.table},
+                         {recent.starts},
+                         {recent.owners},
+                         {op.x},
+                         {op.positions}});
 }
 
 }  // namespace

@@ -20,11 +20,15 @@ struct Context {
 
   // For one of HALOQ_ROW_STEPS. With few rows, a wide one is better shared out over many workgroups.
   template <class Op>
-  void launch_step(const Kernel<Op>& kernel, Grid grid, const Op& op) const {
+  void launch_step(const Kernel<Op>& kernel, Grid grid, const Op& op, bool may_fuse = true) const {
     const bool pays = grid.y <= most_fused_chunks(target) || grid.x >= device.compute_units();
-    if (!fuses_rows || !pays || grid.x * grid.y == 0) return device.launch(kernel, grid, op);
-    device.launch_fused(RowFusion::step_of(op, grid));
+    RowFusion::Step step = RowFusion::step_of(op, grid);
+    if (!fuses_rows || !pays || !may_fuse || grid.x * grid.y == 0)
+      return device.launch(kernel, grid, op, step.accesses);
+    device.launch_fused(std::move(step));
   }
+
+  View whole_workspace() const { return {workspace, 1, workspace_bytes, workspace_bytes, Type::U8}; }
 
   // Takes the start of the workspace out of it.
   u8* reserve(i64 bytes) {
@@ -85,5 +89,9 @@ i64 share_workspace(const Context& context, i64 most_rows, Views&... views) {
 }
 
 constexpr View columns_of(Type type, i64 width) { return View{nullptr, 0, width, 0, type}; }
+
+inline View column_of(const float* values, i64 rows) {
+  return {reinterpret_cast<u8*>(const_cast<float*>(values)), rows, 1, sizeof(float), Type::F32};
+}
 
 }  // namespace haloq::gpu

@@ -36,7 +36,7 @@ class GpuBackend final : public Backend {
                                : Target::Sm80,
                  exact, workspace_->data, workspace_bytes} {
     direct_arena = device_->vendor() == Vendor::Amd;
-    device_->overlaps_launches() = hopper_code && device_->runtime_version() >= kOverlappingDriver;
+    device_->overlaps_launches = hopper_code && device_->runtime_version() >= kOverlappingDriver;
   }
 
   std::string name() const override { return device_->vendor() == Vendor::Amd ? "hip" : "cuda"; }
@@ -129,8 +129,8 @@ py::array_t<i32> download_during(GpuBackend& backend, const Tensor& tensor, cons
 
 py::dict counts(GpuBackend& backend) {
   const Counts now = backend.device().counts();
-  return py::dict("launches"_a = now.launches, "replays"_a = now.replays, "copies"_a = now.copies,
-                  "transfers"_a = now.transfers, "waits"_a = now.waits);
+  return py::dict("launches"_a = now.launches, "overlaps"_a = now.overlaps, "replays"_a = now.replays,
+                  "copies"_a = now.copies, "transfers"_a = now.transfers, "waits"_a = now.waits);
 }
 
 }  // namespace
@@ -162,8 +162,8 @@ PYBIND11_MODULE(_gpu, module) {
       .def_static("staging_bytes", [] { return StagingRing::kBytes; })
       .def_readwrite("direct_arena", &GpuBackend::direct_arena)
       .def_property(
-          "overlaps_launches", [](Self self) { return self.device().overlaps_launches(); },
-          [](Self self, bool wanted) { self.device().overlaps_launches() &= wanted; })
+          "overlaps_launches", [](Self self) { return self.device().overlaps_launches; },
+          [](Self self, bool wanted) { self.device().overlaps_launches &= wanted; })
       .def_property(
           "fuses_rows", [](Self self) { return self.fuses_rows(); },
           [](Self self, bool wanted) { self.fuses_rows() = wanted; })

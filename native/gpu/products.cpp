@@ -51,8 +51,28 @@ struct Staged {
   i64 tokens;
   const GroupList* list = nullptr;
   i64 likely_groups = 0;
-  bool used = false;  // by the launch before
+  bool groups_ready = false;
+  bool alone = true;  // no other launch multiplies them
 };
+
+View view_of(const GroupList& list) {
+  return {reinterpret_cast<u8*>(list.groups), list.most_groups, sizeof(Group), sizeof(Group), Type::U8};
+}
+
+// Experts' weights are written only by copies, whose accesses are never given.
+Accesses accesses_of(const Product& product, const Staged& staged, const View& weight,
+                     std::span<const Matrix> matrices) {
+  const i64 rows = std::ranges::max(matrices, {}, &Matrix::first_token).first_token + staged.tokens;
+  Accesses all{{rows_of(staged.x, 0, rows)}, {column_of(staged.scales, rows)}};
+  if (staged.list) all.push_back({view_of(*staged.list), false, false, product.groups_ready});
+  for (const Matrix& matrix : matrices) {
+    all.push_back(written({matrix.out, staged.tokens, matrix.rows, matrix.out_stride, Type::F32}));
+    if (staged.list) continue;
+    const i64 bytes = row_bytes(weight.type, weight.width);
+    all.push_back(read_early({const_cast<u8*>(matrix.weights), matrix.rows, bytes, matrix.stride, Type::U8}));
+  }
+  return all;
+}
 
 // All the matrices are of the kind of `weight`.
 void multiply(const Context& context, Staged& staged, const View& weight, Tokens size,
@@ -60,7 +80,7 @@ void multiply(const Context& context, Staged& staged, const View& weight, Tokens
   const bool fast = staged.x.type == Type::F16;
   const Type unpacker = unpacker_of(context, weight);
   const ProductShape shape = fast ? product_shape(context.target, unpacker, size) : kExact;
-  const Kernel<Product> chosen = fast ? fast_kernel(context.target, unpacker, size) : kernel::matmul_exact;
+  Kernel<Product> chosen = fast ? fast_kernel(context.target, unpacker, size) : kernel::matmul_exact;
   const i64 token_tiles = staged.list ? staged.likely_groups : tiles(staged.tokens, shape.tokens);
   Product product{};
   product.x = staged.x, product.scales = staged.scales, product.tokens = staged.tokens;
@@ -78,12 +98,17 @@ void multiply(const Context& context, Staged& staged, const View& weight, Tokens
     product.tile_rows =
         fast ? choose_weight_rows(context.target, context.device.compute_units(), shape, workgroups)
              : shape.weight_rows;
-    product.beside_last = std::exchange(staged.used, true);
+    product.groups_ready = std::exchange(staged.groups_ready, true);
     std::ranges::copy(matrices, product.matrices);
     const i64 weight_tiles = tiles(std::ranges::max(matrices, {}, &Matrix::rows).rows, product.tile_rows);
     const Grid grid = staged.list ? Grid{weight_tiles, staged.list->most_groups, std::ssize(matrices)}
                                   : Grid{token_tiles, weight_tiles, std::ssize(matrices)};
-    context.device.launch(chosen, grid, product);
+    if (staged.alone && shape.shared_bytes && grid.x * grid.y * grid.z <= context.device.compute_units()) {
+      // Left to itself, the GPU puts two workgroups on one compute unit and none on another.
+      chosen.shared_bytes =
+          std::max(shape.shared_bytes, context.device.shared_bytes_limit() / 32 * 16 + 1024);
+    }
+    context.device.launch(chosen, grid, product, accesses_of(product, staged, weight, matrices));
     all = all.subspan(matrices.size());
   }
 }
@@ -113,9 +138,8 @@ void in_turns(const Context& context, const View& all, i64 width, bool fast, i64
   for (i64 first = 0; first < all.rows; first += room / parts) {
     View x = rows_of(all, first, std::min(room / parts, all.rows - first));
     x.width = width;
-    const Stage stage{staged, scales.row(0), x, {}, {}, {}, 0};
-    parts == 1 ? context.launch_step(kernel::matmul_stage, {x.rows}, stage)
-               : context.device.launch(kernel::matmul_stage, {x.rows, parts}, stage);
+    const Stage stage{staged, scales.row(0), x, {}, {}, {}, 0, x.rows <= narrow_tokens(context.target)};
+    context.launch_step(kernel::matmul_stage, {x.rows, parts}, stage, parts == 1);
     use(first, Staged{staged, scales.row(0), x.rows});
   }
 }
@@ -158,6 +182,7 @@ void matmuls(const Matmuls& op, const Context& context) {
     for (i64 i = 0; i < count; ++i) {
       matrices.push_back(matrix_of(op.weights[i], op.outs[i], first));
       if (i + 1 < count && kind(i + 1) == kind(i)) continue;
+      staged.alone = std::ssize(matrices) == count;
       multiply_dense(context, staged, op.weights[i], std::exchange(matrices, {}));
     }
   });
@@ -197,7 +222,7 @@ void experts(const Experts& op, const Context& whole) {
   for (i64 first = 0; first < op.out.rows; first += step) {
     const i64 rows = std::min(step, op.out.rows - first);
     const View pairs = rows_of(op.pairs, op.first + first, rows);
-    const GroupList list{Stage{x, scales, op.x, pairs, op.weights, {}, 0},
+    const GroupList list{Stage{x, scales, op.x, pairs, op.weights, {}, 0, size == Tokens::Narrow},
                          op.matrices,
                          op.starts.row<u32>(0),
                          groups,
@@ -209,12 +234,14 @@ void experts(const Experts& op, const Context& whole) {
                  outward[] = {role(2, downs, op.out, first)};
     const i64 likely_groups = std::max(tiles(rows, tokens), tiles(rows, usual_pairs));
     Staged inputs{x, scales, rows, &list, likely_groups},
-        activations{hidden, scales, rows, &list, likely_groups};
-    const bool alike = op.gate_type == op.up_type;
+        activations{hidden, scales, rows, &list, likely_groups, true};
+    const bool alike = inputs.alone = op.gate_type == op.up_type;
     multiply(context, inputs, gates, size, std::span(inward).first(alike ? 2 : 1));
     if (!alike) multiply(context, inputs, ups, size, std::span(inward).last(1));
-    context.device.launch(kernel::experts_stage_hidden, {rows},
-                          Stage{hidden, scales, gate, pairs, op.weights, up, op.limit});
+    context.device.launch(
+        kernel::experts_stage_hidden, {rows},
+        Stage{hidden, scales, gate, pairs, op.weights, up, op.limit, size == Tokens::Narrow},
+        {written(hidden), written(row_scales), {gate}, {up}, {pairs}, {op.weights}});
     multiply(context, activations, downs, size, outward);
   }
 }

@@ -5,7 +5,7 @@ namespace haloq::gpu {
 
 void norm_heads(const NormHeads& op, const Context& context) {
   context.device.launch(op.head_width > 256 ? kernel::norm_heads_wide : kernel::norm_heads,
-                        {op.x.rows, op.heads}, op);
+                        {op.x.rows, op.heads}, op, {written(op.out), {op.x}, {op.weight}, {op.angles}});
 }
 
 void sigmoid_gate(const SigmoidGate& op, const Context& context) {

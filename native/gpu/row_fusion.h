@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "gpu/access.h"
 #include "gpu/kernels.h"
 #include "gpu/runtime.h"
 
@@ -10,16 +11,9 @@ namespace haloq::gpu {
 
 class RowFusion {
  public:
-  // What a step touches. Unless it is `by_row`, any workgroup may touch all of it.
-  struct Access {
-    View view;
-    bool writes = false;
-    bool by_row = true;
-  };
-
   struct Step {
     RowStep step;
-    std::vector<Access> accesses;
+    Accesses accesses;
     i64 rows;
     // Of its own kernel, which runs if the step stays alone.
     const char* name;
@@ -33,6 +27,7 @@ class RowFusion {
 
   bool takes(const Step& next) const;
   FusedRows fused() const;
+  Accesses accesses() const;
 
   std::vector<Step> steps;
 };

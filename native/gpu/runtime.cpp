@@ -72,7 +72,7 @@ class Hip final : public LoadedRuntime {
 
   int allow_shared_memory(void*) const override { return 0; }
 
-  int launch(void* function, Grid grid, unsigned threads, unsigned shared_bytes, void* stream,
+  int launch(void* function, Grid grid, unsigned threads, unsigned shared_bytes, Overlap, void* stream,
              const void* arguments, std::size_t bytes) const override {
     void* extra[] = {reinterpret_cast<void*>(kLaunchBuffer), const_cast<void*>(arguments),
                      reinterpret_cast<void*>(kLaunchBufferSize), &bytes, reinterpret_cast<void*>(kLaunchEnd)};
@@ -132,16 +132,16 @@ class Cuda final : public LoadedRuntime {
     return cuFuncSetAttribute(function, kMostDynamicSharedBytes, shared_bytes_limit - taken);
   }
 
-  int launch(void* function, Grid grid, unsigned threads, unsigned shared_bytes, void* stream,
-             const void* arguments, std::size_t) const override {
+  int launch(void* function, Grid grid, unsigned threads, unsigned shared_bytes, Overlap overlap,
+             void* stream, const void* arguments, std::size_t) const override {
     void* parameters[] = {const_cast<void*>(arguments)};
-    if (overlaps_launches) {
-      CudaLaunchAttribute overlap{kMayOverlapLastKernel, {1}};
+    if (overlap != Overlap::None) {
+      CudaLaunchAttribute attribute{kMayOverlapLastKernel, {1}};
       const CudaLaunch settings{{unsigned(grid.x), unsigned(grid.y), unsigned(grid.z)},
                                 {threads, 1, 1},
-                                shared_bytes,
+                                shared_bytes + (overlap == Overlap::Whole),  // see `runs_beside_last`
                                 stream,
-                                &overlap,
+                                &attribute,
                                 1};
       return cuLaunchKernelEx(&settings, function, parameters, nullptr);
     }

@@ -127,6 +127,10 @@ struct Grid {
   i64 z = 1;
 };
 
+// How much of a kernel may run before the last one has ended. It then waits by itself, as Hopper's kernels
+// do.
+enum class Overlap { None, Start, Whole };
+
 // One GPU, through its vendor's library. The library stays loaded: its threads outlive any use of it.
 class Runtime {
  public:
@@ -142,16 +146,14 @@ class Runtime {
   // Lets the function's launches take all the shared memory that its own variables leave.
   virtual int allow_shared_memory(void* function) const = 0;
   // The kernel has one parameter, of so many bytes.
-  virtual int launch(void* function, Grid grid, unsigned threads, unsigned shared_bytes, void* stream,
-                     const void* arguments, std::size_t bytes) const = 0;
+  virtual int launch(void* function, Grid grid, unsigned threads, unsigned shared_bytes, Overlap overlap,
+                     void* stream, const void* arguments, std::size_t bytes) const = 0;
   virtual int copy(void* to, const void* from, std::size_t bytes, int direction, void* stream) const = 0;
 
 #define DECLARE(name, hip, cuda, ...) CallOf<int(__VA_ARGS__)>::type name;
   HALOQ_COMMON_CALLS(DECLARE)
 #undef DECLARE
 
-  // Only for kernels that wait for the last one themselves, as Hopper's do.
-  mutable bool overlaps_launches = false;
   Vendor vendor = Vendor::Amd;
   unsigned register_flags = kHostMapped;
   int compute_units = 0;

@@ -30,11 +30,18 @@ class WaveAttention {
   DEVICE explicit WaveAttention(const SplitAttention& split)
       : split_(split), op_(split.attention), used_(any_width ? u32(op_.head_width) / 16 : chunks) {}
 
+  // The entries are asked for while the last kernel still runs.
   DEVICE void run() {
-    if (!find_queries()) return;
     const i32 first = grid_z() * kSegmentEntries;
-    if (first >= most_visible_) return;
-    if (split_.sums || op_.out.rows == op_.cache.table.rows) prefetch_segment(first);
+    const bool present = find_queries() && first < most_visible_;
+    if (present && (split_.sums || op_.out.rows == op_.cache.table.rows)) prefetch_segment(first);
+    await_inputs();
+    if (present) attend_from(first);
+    await_end();
+  }
+
+ private:
+  DEVICE void attend_from(i32 first) {
     const float* rows[kLaneRows];
     UNROLL for (u32 r = 0; r < kLaneRows; ++r) rows[r] = op_.queries.row(row_[r]) + head_[r] * 16 * used_;
     UNROLL for (u32 c = 0; c < chunks; ++c) queries(c) = c < used_ ? load_rows(rows, 16 * c) : Rows{};
@@ -55,7 +62,6 @@ class WaveAttention {
     }
   }
 
- private:
   static constexpr u32 kValueChunks = slice_columns(kTarget, 16 * chunks) / 16;
   static constexpr u32 kSlices = chunks / kValueChunks;
   static constexpr u32 kFragments = chunks > 8 ? (kDenseFragments + 1) / 2 : kDenseFragments;
@@ -97,8 +103,8 @@ class WaveAttention {
       visible_[r] = *op_.visible.row<i32>(row_[r]);
       least = min<u32>(least, visible_[r]), most = max<u32>(most, visible_[r]);
     }
-    least_visible_ = same_in_wave(reduce_wave(least, [](u32 a, u32 b) { return min(a, b); }));
-    most_visible_ = same_in_wave(reduce_wave(most, [](u32 a, u32 b) { return max(a, b); }));
+    least_visible_ = same_in_wave(~wave_max(~least));
+    most_visible_ = same_in_wave(wave_max(most));
     return true;
   }
 
@@ -183,33 +189,44 @@ class WaveAttention {
 }  // namespace
 
 // Grid: groups of kAttentionWaves tiles of queries, key heads times slices of their columns, segments.
-KERNEL(attention) { WaveAttention<8, true>(op).run(); }
-KERNEL(attention_64) { WaveAttention<4>(op).run(); }
-KERNEL(attention_128) { WaveAttention<8>(op).run(); }
-KERNEL(attention_256) { WaveAttention<16>(op).run(); }
+EARLY_KERNEL(attention) { WaveAttention<8, true>(op).run(); }
+EARLY_KERNEL(attention_64) { WaveAttention<4>(op).run(); }
+EARLY_KERNEL(attention_128) { WaveAttention<8>(op).run(); }
+EARLY_KERNEL(attention_256) { WaveAttention<16>(op).run(); }
 
-// Grid: rows, groups of kJoinedColumns.
+// Grid: rows, groups of kJoinedColumns. All the threads load, and one adds for each column.
 KERNEL(attention_join) {
-  constexpr u32 kAtOnce = 18;
   const Attention& attention = op.attention;
-  const u32 column = grid_y() * kJoinedColumns + thread(), head = column / u32(attention.head_width);
-  if (column >= u32(attention.out.width)) return;
+  const u32 column = grid_y() * kJoinedColumns + thread() % kJoinedColumns, own = thread() / kJoinedColumns;
   const u32 segments = (*attention.visible.row<u32>(grid_x()) + kSegmentEntries - 1) / kSegmentEntries;
+  const u32 safe = min(column, u32(attention.out.width) - 1), head = safe / u32(attention.head_width);
+  constexpr u32 kLoaders = 256 / kJoinedColumns, kLoads = 10, kAtOnce = kLoaders * kLoads;
+  auto& loaded = shared<u32x4[kAtOnce][kJoinedColumns]>();
   Joined joined;
   float sum = 0;
-  for (u32 first = 0; first < segments; first += kAtOnce) {
-    float largest[kAtOnce], total[kAtOnce], sums[kAtOnce];
-    UNROLL for (u32 i = 0; i < kAtOnce; ++i) {
-      const u32 row = min(first + i, segments - 1) * u32(attention.out.rows) + grid_x();
-      largest[i] = op.statistics.row(row)[2 * head], total[i] = op.statistics.row(row)[2 * head + 1];
-      sums[i] = op.sums.row(row)[column];
+  ROLLED for (u32 first = 0; first < segments; first += kAtOnce) {
+    u32x4 parts[kLoads];
+    UNROLL for (u32 i = 0; i < kLoads; ++i) {
+      const u32 row = min(first + kLoaders * i + own, segments - 1) * u32(attention.out.rows) + grid_x();
+      const u32x2 statistics =
+          load_at<u32x2, 8>(op.statistics.data + (row * u32(op.statistics.stride) + 8 * head));
+      parts[i] = u32x4{statistics[0], statistics[1],
+                       load<u32>(op.sums.data + (row * u32(op.sums.stride) + 4 * safe))};
     }
-    UNROLL for (u32 i = 0; i < kAtOnce; ++i) {
-      if (first + i >= segments) continue;
-      joined.add(largest[i], total[i]);
-      sum = sum * joined.kept + sums[i] * joined.added;
-    }
+    if (first) barrier();
+    UNROLL for (u32 i = 0; i < kLoads; ++i) loaded[kLoaders * i + own][thread() % kJoinedColumns] = parts[i];
+    barrier();
+    const u32 count = own ? 0 : min(segments - first, kAtOnce);
+    const auto add = [&](u32 i) {
+      const u32x4 part = loaded[i][thread()];
+      joined.add(float_of(part[0]), float_of(part[1]));
+      sum = sum * joined.kept + float_of(part[2]) * joined.added;
+    };
+    u32 done = 0;
+    ROLLED for (; done + 8 <= count; done += 8) { UNROLL for (u32 i = 0; i < 8; ++i) add(done + i); }
+    ROLLED for (; done < count; ++done) add(done);
   }
+  if (own || column != safe) return;
   attention.out.row(grid_x())[column] = sum * (1 / joined.total);
 }
 

@@ -58,13 +58,13 @@ struct Two {
   float first, second;
 };
 
-// Reads some columns before it uses any, since a store holds back the loads after it. For workgroups of 256.
-template <u32 count, class Read, class Use>
+// Reads some columns before it uses any, since a store holds back the loads after it.
+template <u32 count, u32 threads = 256, class Read, class Use>
 DEVICE void for_some(u32 first, u32 width, Read read, Use use) {
   decltype(read(0u)) values[count];
-  UNROLL for (u32 i = 0; i < count; ++i) values[i] = read(min(first + 256 * i, width - 1));
+  UNROLL for (u32 i = 0; i < count; ++i) values[i] = read(min(first + threads * i, width - 1));
   UNROLL for (u32 i = 0; i < count; ++i) {
-    if (first + 256 * i < width) use(first + 256 * i, values[i]);
+    if (first + threads * i < width) use(first + threads * i, values[i]);
   }
 }
 
@@ -73,14 +73,19 @@ DEVICE void for_columns(u32 chunk, i64 width, Read read, Use use) {
   for_some<kChunk / 256>(chunk * kChunk + thread(), width, read, use);
 }
 
+// For weights that are used only after a sum over the row. For workgroups of 256.
+DEVICE void prefetch_row(const float* row, u32 width) {
+  if (32 * thread() < width) prefetch(row + 32 * thread());
+}
+
 constexpr u32 kRowLoads = 5;  // of the usual widths, this wastes least
 
 // This thread's share of a whole row, in ascending order.
-template <u32 at_once, class Read, class Use>
+template <u32 at_once, u32 threads = 256, class Read, class Use>
 DEVICE void for_row(u32 width, Read read, Use use) {
-  if (at_once > 2 && width <= 512) return for_some<2>(thread(), width, read, use);
-  ROLLED for (u32 first = thread(); first < width; first += 256 * at_once)
-      for_some<at_once>(first, width, read, use);
+  if (at_once > 2 && width <= 2 * threads) return for_some<2, threads>(thread(), width, read, use);
+  ROLLED for (u32 first = thread(); first < width; first += threads * at_once)
+      for_some<at_once, threads>(first, width, read, use);
 }
 
 // ---- Reductions, in one fixed order. Every thread gets the result.
@@ -102,6 +107,14 @@ DEVICE T reduce_wave(T x, Combine combine) {
 template <class T>
 DEVICE T wave_sum(T x) {
   return reduce_wave(x, [](T a, T b) { return a + b; });
+}
+
+DEVICE u32 wave_max(u32 x) {
+#ifdef HALOQ_HAS_LARGEST_IN_WAVE
+  return largest_in_wave(x);
+#else
+  return reduce_wave(x, [](u32 a, u32 b) { return max(a, b); });
+#endif
 }
 
 // For workgroups of 256.

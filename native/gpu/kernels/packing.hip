@@ -68,9 +68,11 @@ DEVICE void pack_four(Type type, u8* out, Four x, u32 width, u32 first) {
 // For workgroups of kPackThreads.
 DEVICE void pack_row(Type type, u8* out, const float* x, u32 width) {
   if (!is_packed(type)) {
-    for (u32 i = thread(); i < width; i += kPackThreads) {
-      type == Type::F32 ? store(out + 4 * i, x[i]) : store<u16>(out + 2 * i, to_bf16(x[i]));
-    }
+    for_row<16, kPackThreads>(
+        width, [&](u32 i) { return x[i]; },
+        [&](u32 i, float value) {
+          type == Type::F32 ? store(out + 4 * i, value) : store<u16>(out + 2 * i, to_bf16(value));
+        });
     return;
   }
   if (thread() == 0) store<u32>(out + row_bytes(type, width) - 4, 0);  // covers the padding

@@ -13,8 +13,8 @@ static DEVICE void choose_experts(i32* ids, u32 used, u32 experts, Rank rank) {
   };
   for (u32 i = lane(); i < experts; i += 32) offer(i, ranks[i] = rank(i));
   for (u32 choice = 0; choice < used; ++choice) {
-    const u32 top = reduce_wave(best, [](u32 a, u32 b) { return max(a, b); });
-    const u32 id = reduce_wave(best == top ? best_id : ~0u, [](u32 a, u32 b) { return min(a, b); });
+    const u32 top = wave_max(best);
+    const u32 id = ~wave_max(best == top ? ~best_id : 0);
     if (id % 32 != lane()) continue;
     ranks[id] = best = 0;
     for (u32 i = lane(); i < experts; i += 32) offer(i, ranks[i]);

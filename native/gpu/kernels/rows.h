@@ -24,6 +24,7 @@ DEVICE void run(const RmsNorm& op, u32) {
   const float* x = op.x.row(grid_x());
   float squares = 0;
   const float* weight = op.weight ? op.weight.row(0) : x;
+  prefetch_row(weight, width);
   const auto read = [&](u32 i) { return Two{x[i], weight[i]}; };
   for_row<kRowLoads>(width, [&](u32 i) { return x[i]; }, [&](u32, float value) { squares += value * value; });
   const float factor = 1 / sqrt(workgroup_sum(squares) / width + op.epsilon);

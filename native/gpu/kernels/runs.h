@@ -26,8 +26,6 @@ DEVICE u32x2 byte_halves(u32 word) {
 
 // Two whole numbers below 1024, as halves.
 DEVICE u32 small_numbers(u32 both) { return add_halves(both | 0x64006400, 0xe400e400); }
-DEVICE u32 low_twice(u32 both) { return pick_bytes(0, both, 0x01000100); }
-DEVICE u32 high_twice(u32 both) { return pick_bytes(0, both, 0x03020302); }
 
 // Eight byte codes, as (code - zero) * scale.
 template <u32 zero>
@@ -41,7 +39,7 @@ DEVICE u32x4 scaled_codes(u32 first, u32 second, u32 scale) {
 template <u32 zero = 0>
 DEVICE u32x4 offset_codes(u32 first, u32 second, u32 both) {
   const u32x2 a = byte_halves<zero>(first), b = byte_halves<zero>(second);
-  const u32 factor = low_twice(both), offset = high_twice(both);
+  const u32 factor = half_twice<0>(both), offset = half_twice<1>(both);
   return u32x4{fma_halves(a[0], factor, offset), fma_halves(a[1], factor, offset),
                fma_halves(b[0], factor, offset), fma_halves(b[1], factor, offset)};
 }
@@ -101,7 +99,7 @@ struct Run<Type::Q8_0> : WithoutTables {
   }
   DEVICE u32x4 unpack(u32 piece, u32, const NoTables&) const {
     return scaled_codes<128>(codes[2 * piece] ^ 0x80808080, codes[2 * piece + 1] ^ 0x80808080,
-                             scale | scale << 16);
+                             half_twice<0>(scale));
   }
 };
 
@@ -115,9 +113,17 @@ struct Run<Type::Q2_K> : WithoutTables {
     scales = load_weights<u32, 4>(block + 80);
   }
   DEVICE u32x4 unpack(u32 piece, u32 run, const NoTables&) const {
-    const Halves own = codes >> run % 4 * 2 & 0x03030303;
+    // The codes stay where they are in their bytes. Halves with a lower exponent make up for that.
+    const u32 exponent = 0x64 - run % 4 * 8, less = (0x80 | exponent) * 0x1000100;
     const u32 numbers = (factors >> piece / 2 * 8 & 255) * 0x1001;
-    return offset_codes(own[2 * piece], own[2 * piece + 1], factor_and_offset(scales, numbers & 0x000f000f));
+    const u32 both = factor_and_offset(scales, numbers & 0x000f000f);
+    u32x4 out;
+    UNROLL for (u32 i = 0; i < 4; ++i) {
+      const u32 own = codes[2 * piece + i / 2] & 0x03030303 << run % 4 * 2;
+      const u32 pair = add_halves(pick_bytes(exponent, own, i % 2 ? 0x04030402 : 0x04010400), less);
+      out[i] = fma_halves(pair, half_twice<0>(both), half_twice<1>(both));
+    }
+    return out;
   }
 };
 
@@ -166,7 +172,8 @@ struct Run<Type::IQ2_XXS> {
   }
   template <u32 copies>
   DEVICE u32x4 unpack(u32 piece, u32, const Tables<copies>& tables) const {
-    const u32 factor = multiply_halves(low_twice(scale), low_twice(small_numbers(codes[1] >> 27 | 1)));
+    const u32 factor =
+        multiply_halves(half_twice<0>(scale), half_twice<0>(small_numbers(codes[1] >> 27 | 1)));
     u32x4 out = tables.signed_point(codes, piece);
     UNROLL for (int i = 0; i < 4; ++i) out[i] = multiply_halves(out[i], factor);
     return out;

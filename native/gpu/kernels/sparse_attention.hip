@@ -53,7 +53,8 @@ class Attended {
 // A wave has 16 heads and a slice of the columns, so that its queries and sums stay in registers.
 constexpr u32 kSlices = kSparseSlices;
 constexpr u32 kChunks = kFastEntryWidth / 16 / kSlices;
-constexpr u32 kFragments = EntryTile::kFragments;
+constexpr u32 kFragments = EntryTile::kFragments, kEntries = 16 * kFragments;
+static_assert(kEntries == sparse_entries(kTarget));
 
 struct SparseMemory {
   EntryTile entries;
@@ -67,15 +68,16 @@ struct SparseMemory {
     return f32x8(join(scores[team][slice][fragment][0][lane()], scores[team][slice][fragment][1][lane()]));
   }
 };
-static_assert(kTarget == Target::Gfx1151 || sizeof(SparseMemory) <= sparse_workgroup(kTarget).shared_bytes);
+static_assert(kTarget == Target::Gfx1151 ||
+              i32{sizeof(SparseMemory)} <= sparse_workgroup(kTarget).shared_bytes);
 
 // One list's tiles. Each load that an entry needs is started a tile before the one that depends on it.
 class EntryStream {
  public:
-  DEVICE EntryStream(const Attended& attended, bool global, u32 count, u32 width)
+  DEVICE EntryStream(const Attended& attended, bool global, u32 count, u32 width, u32 tile)
       : attended_(attended), type_(attended.type(global)), global_(global), count_(count), width_(width) {
-    const u32 first = index_at(0), second = index_at(1);
-    index_ = index_at(2);
+    const u32 first = index_at(tile), second = index_at(tile + 1);
+    index_ = index_at(tile + 2);
     const Attended::Place nearest = attended.place(global, first);
     place_ = attended.place(global, second);
     fetch(nearest);
@@ -93,8 +95,6 @@ class EntryStream {
     place_ = attended_.place(global_, index_);
     index_ = index_at(tile + 3);
   }
-
-  static constexpr u32 kEntries = 16 * kFragments;
 
  private:
   DEVICE u32 index_at(u32 tile) const {
@@ -147,89 +147,219 @@ DEVICE void round_to_e4m3(f32x8& low, f32x8& high) {
   UNROLL for (u32 i = 0; i < 8; ++i) low[i] = rounded(low[i], i), high[i] = rounded(high[i], i);
 }
 
-// The workgroup unpacks each entry once for all its heads.
+// A wave's sixteen heads. Those from `end` on repeat the one before, and are not written.
+struct Heads {
+  u32 first, end;
+
+  DEVICE bool any() const { return first < end; }
+  DEVICE u32 own(u32 r) const { return min(first + lane_row(r), end - 1); }
+
+  template <u32 chunks>
+  DEVICE TiledMean<chunks> empty_mean(const SparseAttention& op) const {
+    return TiledMean<chunks>([&](u32 r) { return op.sinks.row(0)[own(r)] * kLog2E; });
+  }
+
+  // The mean has `used` chunks of columns, from `column` on.
+  template <bool turns_and_rounds, u32 chunks>
+  DEVICE void write(const SparseAttention& op, TiledMean<chunks>& mean, u32 width, u32 column,
+                    u32 used) const {
+    mean.finish();
+    PerRow<float> factors;
+    UNROLL for (u32 r = 0; r < kLaneRows; ++r) factors[r] = 1 / mean.total[r];
+    UNROLL for (u32 c = 0; c < chunks; ++c) {
+      mean.sums[c] *= for_each_sum(factors);
+      if (turns_and_rounds) mean.sums[c] = turned(op, width, column + 16 * c, mean.sums[c], true);
+    }
+    if (turns_and_rounds && op.rounds) {
+      UNROLL for (u32 c = 0; c < chunks; c += 2) round_to_e4m3(mean.sums[c], mean.sums[c + 1]);
+    }
+    UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
+      if (first + lane_row(r) >= end) continue;
+      UNROLL for (u32 c = 0; c < chunks; ++c) {
+        if (c < used) store_sums(op.out.row(grid_x()) + (own(r) * width + column) + 16 * c, r, mean.sums[c]);
+      }
+    }
+  }
+};
+
+// Scores tiles of entries. The workgroup unpacks each once for all its heads.
+template <bool turns>
+class Scorer {
+ public:
+  DEVICE Scorer(const SharedHeads& shared_heads, u32 width)
+      : chunks(width / 16 / kSlices),
+        heads{grid_y() * shared_heads.heads + 16 * team,
+              min<u32>((grid_y() + 1) * shared_heads.heads, shared_heads.attention.sinks.width)},
+        scale_(kLog2E / sqrt(width)) {
+    const SparseAttention& op = shared_heads.attention;
+    if (!heads.any()) return;
+    f32x8 values[kChunks] = {};
+    UNROLL for (u32 c = 0; c < kChunks; ++c) {
+      UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
+        if (c < chunks)
+          load_sums(values[c], r, op.queries.row(grid_x()) + (heads.own(r) * width + column()) + 16 * c);
+      }
+    }
+    UNROLL for (u32 c = 0; c < kChunks; ++c) {
+      if (turns) values[c] = turned(op, width, column() + 16 * c, values[c], false);
+      UNROLL for (u32 i = 0; i < 8; ++i) values[c][i] = clamp(values[c][i], kLargestHalf);
+      queries_[c] = sums_as_rows(values[c]);
+    }
+  }
+
+  DEVICE static SparseMemory& memory() { return large_shared<SparseMemory>(); }
+  DEVICE u32 column() const { return 16 * chunks * slice; }
+
+  // Leaves the tile, and each slice's part of its scores, in shared memory.
+  DEVICE void start(EntryStream& stream, u32 tile) const {
+    stream.put(memory().entries);
+    stream.move_past(tile);
+    barrier();
+    if (!heads.any()) return;
+    f32x8 scores[kFragments] = {};
+    UNROLL for (u32 c = 0; c < kChunks; ++c) {
+      UNROLL for (u32 f = 0; f < kFragments; ++f) {
+        if (c < chunks)
+          scores[f] = multiply(queries_[c], memory().entries.keys(f, slice * chunks + c), scores[f]);
+      }
+    }
+    UNROLL for (u32 f = 0; f < kFragments; ++f) memory().put_scores(team, slice, f, scores[f]);
+  }
+
+  // After a barrier. So many of the tile's entries exist.
+  DEVICE void finish(f32x8 (&scores)[kFragments], i32 entries) const {
+    UNROLL for (u32 f = 0; f < kFragments; ++f) {
+      scores[f] = memory().scores_of(team, 0, f);
+      UNROLL for (u32 other = 1; other < kSlices; ++other) scores[f] += memory().scores_of(team, other, f);
+      scores[f] *= scale_;
+    }
+    PerRow<i32> visible;
+    UNROLL for (i32& own : visible) own = entries;
+    TiledMean<kChunks>::hide(scores, visible);
+  }
+
+  const u32 team = wave() / kSlices, slice = wave() % kSlices, chunks;
+  const Heads heads;
+
+ private:
+  const float scale_;
+  Rows queries_[kChunks] = {};
+};
+
 template <bool turns_and_rounds>
 DEVICE void attend(const SharedHeads& shared_heads, u32 width) {
   const SparseAttention& op = shared_heads.attention;
-  SparseMemory& memory = large_shared<SparseMemory>();
   const Attended attended(op, grid_x());
-  const u32 chunks = width / 16 / kSlices, team = wave() / kSlices, slice = wave() % kSlices;
-  const u32 first_head = grid_y() * shared_heads.heads + 16 * team;
-  const u32 end_head = min<u32>((grid_y() + 1) * shared_heads.heads, op.sinks.width);
-  const auto head = [&](u32 r) { return min(first_head + lane_row(r), end_head - 1); };
-  const auto column = [&](u32 r) { return head(r) * width + 16 * chunks * slice; };
-  const float scale = kLog2E / sqrt(width);
-
-  Rows queries[kChunks] = {};
-  if (first_head < end_head) {
-    UNROLL for (u32 c = 0; c < kChunks; ++c) {
-      if (c >= chunks) continue;
-      f32x8 values{};
-      UNROLL for (u32 r = 0; r < kLaneRows; ++r)
-          load_sums(values, r, op.queries.row(grid_x()) + column(r) + 16 * c);
-      if (turns_and_rounds) values = turned(op, width, 16 * (chunks * slice + c), values, false);
-      UNROLL for (u32 i = 0; i < 8; ++i) values[i] = clamp(values[i], kLargestHalf);
-      queries[c] = sums_as_rows(values);
-    }
-  }
-  TiledMean<kChunks> mean([&](u32 r) { return op.sinks.row(0)[head(r)] * kLog2E; });
+  const Scorer<turns_and_rounds> scorer(shared_heads, width);
+  auto mean = scorer.heads.template empty_mean<kChunks>(op);
   ROLLED for (u32 global = 0; global < 2; ++global) {
     const u32 count = same_in_wave(attended.count(global));
     if (count == 0) continue;
-    EntryStream stream(attended, global, count, width);
-    ROLLED for (u32 first = 0; first < count; first += EntryStream::kEntries) {
-      stream.put(memory.entries);
-      stream.move_past(first / EntryStream::kEntries);
+    EntryStream stream(attended, global, count, width, 0);
+    ROLLED for (u32 first = 0; first < count; first += kEntries) {
+      scorer.start(stream, first / kEntries);
       barrier();
-      if (first_head < end_head) {
-        f32x8 scores[kFragments] = {};
-        UNROLL for (u32 c = 0; c < kChunks; ++c) {
-          UNROLL for (u32 f = 0; f < kFragments; ++f) {
-            if (c < chunks)
-              scores[f] = multiply(queries[c], memory.entries.keys(f, slice * chunks + c), scores[f]);
-          }
-        }
-        UNROLL for (u32 f = 0; f < kFragments; ++f) memory.put_scores(team, slice, f, scores[f]);
-      }
-      barrier();
-      if (first_head < end_head) {
+      if (scorer.heads.any()) {
         f32x8 scores[kFragments];
-        UNROLL for (u32 f = 0; f < kFragments; ++f) {
-          scores[f] = memory.scores_of(team, 0, f);
-          UNROLL for (u32 other = 1; other < kSlices; ++other) scores[f] += memory.scores_of(team, other, f);
-          scores[f] *= scale;
-        }
-        PerRow<i32> visible;
-        UNROLL for (i32& own : visible) own = count - first;
-        mean.hide(scores, visible);
-        mean.add(scores, chunks, [&](u32 f, u32 c) { return memory.entries.values(f, slice * chunks + c); });
+        scorer.finish(scores, count - first);
+        mean.add(scores, scorer.chunks, [&](u32 f, u32 c) {
+          return scorer.memory().entries.values(f, scorer.slice * scorer.chunks + c);
+        });
       }
       barrier();
     }
   }
-  mean.finish();
-  PerRow<float> factors;
-  UNROLL for (u32 r = 0; r < kLaneRows; ++r) factors[r] = 1 / mean.total[r];
-  UNROLL for (u32 c = 0; c < kChunks; ++c) {
-    mean.sums[c] *= for_each_sum(factors);
-    if (turns_and_rounds) mean.sums[c] = turned(op, width, 16 * (chunks * slice + c), mean.sums[c], true);
-  }
-  if (turns_and_rounds && op.rounds) {
-    UNROLL for (u32 c = 0; c < kChunks; c += 2) round_to_e4m3(mean.sums[c], mean.sums[c + 1]);
-  }
-  UNROLL for (u32 r = 0; r < kLaneRows; ++r) {
-    if (first_head + lane_row(r) >= end_head) continue;
-    UNROLL for (u32 c = 0; c < kChunks; ++c) {
-      if (c < chunks) store_sums(op.out.row(grid_x()) + column(r) + 16 * c, r, mean.sums[c]);
-    }
-  }
+  scorer.heads.template write<turns_and_rounds>(op, mean, width, scorer.column(), scorer.chunks);
 }
+
+// A tile as it passes from `sparse_scores` to `sparse_mean`: its values, and then its scores for each 16
+// heads.
+struct ScoredTile {
+  static constexpr u32 kValueFragments = kFastEntryWidth / 16 * kFragments;
+  static_assert(32 * kValueFragments * sizeof(Columns) == scored_tile_bytes(kTarget, 0));
+
+  DEVICE ScoredTile(const SharedHeads& op, u32 tile)
+      : data(op.tiles.row<u8>(grid_x() * op.most_tiles + tile)) {}
+  DEVICE Columns& values(u32 fragment, u32 chunk) const {
+    return reinterpret_cast<Columns*>(data)[32 * (chunk * kFragments + fragment) + lane()];
+  }
+  DEVICE f32x8& scores(u32 first_head, u32 fragment) const {
+    return reinterpret_cast<f32x8*>(
+        data + scored_tile_bytes(kTarget, 0))[32 * (first_head / 16 * kFragments + fragment) + lane()];
+  }
+
+  u8* data;
+};
 
 }  // namespace
 
 // Grid: rows, groups of heads.
 KERNEL(sparse_attention) { attend<false>(op, op.attention.window.width); }
 KERNEL(sparse_attention_512) { attend<true>(op, 512); }
+
+// With few rows, the same arithmetic in two kernels. This one shares out the tiles, and the next the columns.
+// Grid: rows, groups of heads, shares of the tiles.
+KERNEL(sparse_scores) {
+  const Attended attended(op.attention, grid_x());
+  const u32 counts[] = {u32(same_in_wave(attended.count(false))), u32(same_in_wave(attended.count(true)))};
+  const u32 in_window = (counts[0] + kEntries - 1) / kEntries,
+            all = in_window + (counts[1] + kEntries - 1) / kEntries;
+  if (thread() + grid_y() + grid_z() == 0) *op.tile_counts.row<u32>(grid_x()) = all;
+  const u32 share = (all + op.shares - 1) / op.shares, first = grid_z() * share,
+            end = min(first + share, all);
+  if (first >= end) return;
+  const Scorer<true> scorer(op, 512);
+  constexpr u32 kWaves = sparse_workgroup(kTarget).threads / 32;
+  ROLLED for (u32 global = 0; global < 2; ++global) {
+    const u32 before = global ? in_window : 0, count = global ? counts[1] : counts[0];
+    const u32 start = max(first, before), stop = global ? end : min(end, in_window);
+    if (start >= stop) continue;
+    EntryStream stream(attended, global, count, 512, start - before);
+    ROLLED for (u32 tile = start; tile < stop; ++tile) {
+      const ScoredTile scored(op, tile);
+      scorer.start(stream, tile - before);
+      if (grid_y() == 0) {
+        UNROLL for (u32 more = 0; more < ScoredTile::kValueFragments; more += kWaves) {
+          const u32 fragment = wave() % kFragments, chunk = (wave() + more) / kFragments;
+          scored.values(fragment, chunk) = scorer.memory().entries.values(fragment, chunk);
+        }
+      }
+      barrier();
+      if (!scorer.heads.any() || scorer.slice != scorer.team % kSlices) continue;
+      f32x8 scores[kFragments];
+      scorer.finish(scores, count - (tile - before) * kEntries);
+      UNROLL for (u32 f = 0; f < kFragments; ++f) scored.scores(scorer.heads.first, f) = scores[f];
+    }
+  }
+}
+
+// Grid: rows, groups of kMeanHeads, groups of kMeanColumns.
+KERNEL(sparse_mean) {
+  constexpr u32 kOwnChunks = kMeanColumns / 16, kAhead = 3;
+  const Heads heads{grid_y() * kMeanHeads + 16 * wave(), u32(op.attention.sinks.width)};
+  if (!heads.any()) return;
+  const u32 count = same_in_wave(*op.tile_counts.row<u32>(grid_x()));
+  f32x8 scores[kAhead][kFragments];
+  Columns values[kAhead][kFragments][kOwnChunks];
+  const auto fetch = [&](u32 i, u32 tile) {
+    const ScoredTile scored(op, min(tile, op.most_tiles - 1));
+    UNROLL for (u32 f = 0; f < kFragments; ++f) {
+      scores[i][f] = scored.scores(heads.first, f);
+      UNROLL for (u32 c = 0; c < kOwnChunks; ++c) values[i][f][c] =
+          scored.values(f, kOwnChunks * grid_z() + c);
+    }
+  };
+  UNROLL for (u32 i = 0; i < kAhead; ++i) fetch(i, i);
+  auto mean = heads.empty_mean<kOwnChunks>(op.attention);
+  ROLLED for (u32 first = 0; first < count; first += kAhead) {
+    UNROLL for (u32 i = 0; i < kAhead; ++i) {
+      if (first + i >= count) break;
+      mean.add(scores[i], kOwnChunks, [&](u32 f, u32 c) { return values[i][f][c]; });
+      fetch(i, min(first + i + kAhead, count - 1));
+    }
+  }
+  heads.write<true>(op.attention, mean, 512, kMeanColumns * grid_z(), kOwnChunks);
+}
 
 // Grid: rows, heads.
 KERNEL(sparse_attention_exact) {

@@ -27,6 +27,24 @@ DEVICE void list_groups(const GroupList& list, u32 places) {
   for (u32 i = listed + thread(); i < list.most_groups; i += 256) list.groups[i] = Group{};
 }
 
+struct HiddenRow {
+  PlainRow gate, up;
+  float weight, limit;
+
+  DEVICE bool is_aligned() const { return gate.is_aligned() && up.is_aligned(); }
+  DEVICE float at(u32 i) const { return weight * gated(gate.at(i), up.at(i), limit); }
+  DEVICE u32x4 fetch(u32 first) const {
+    const u32x2 gates = gate.fetch(first), ups = up.fetch(first);
+    return u32x4{gates[0], ups[0], gates[1], ups[1]};
+  }
+  DEVICE Two values(u32x4 fetched) const {
+    const auto value = [&](u32 i) {
+      return weight * gated(float_of(fetched[i]), float_of(fetched[i + 1]), limit);
+    };
+    return {value(0), value(2)};
+  }
+};
+
 }  // namespace
 
 // Grid: places, and one more that lists the groups.
@@ -34,22 +52,13 @@ KERNEL(experts_stage) {
   const Stage& rows = op.stage;
   if (grid_x() == u32(rows.pairs.rows)) return list_groups(op, rows.pairs.rows);
   const float* x = rows.x.row(*rows.pairs.row<u32>(grid_x()) / u32(rows.weights.width));
-  stage(rows, 0, [&](u32 i) { return x[i]; });
+  stage<kStagedTurns>(rows, 0, PlainRow{x});
 }
 
 KERNEL(experts_stage_hidden) {
   const u32 pair = *op.pairs.row<u32>(grid_x()), used = op.weights.width;
   const float weight = op.weights.row(pair / used)[pair % used];
-  const float *gate = op.x.row(grid_x()), *up = op.up.row(grid_x());
-  const auto stage_from = [&](float* hidden) {
-    for_row<2 * kRowLoads>(
-        op.x.width, [&](u32 i) { return Two{gate[i], up[i]}; },
-        [&](u32 i, Two both) { hidden[i] = weight * gated(both.first, both.second, op.limit); });
-    barrier();
-    stage(op, 0, [&](u32 i) { return hidden[i]; });
-  };
-  constexpr u32 kSharedWidth = 3072;  // a wider row goes through memory
-  op.x.width > kSharedWidth ? stage_from(op.x.row(grid_x())) : stage_from(shared<float[kSharedWidth]>());
+  stage<2>(op, 0, HiddenRow{{op.x.row(grid_x())}, {op.up.row(grid_x())}, weight, op.limit});
 }
 
 // A thread has one row of weights. It adds each step's products in order, then the steps in order.

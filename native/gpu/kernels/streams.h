@@ -64,7 +64,8 @@ DEVICE void run(const ReadStreams& op, u32) {
     UNROLL for (u32 j = 0; j < kStreams; ++j) sum += read[j] * (streams + j * width)[i];
     return sum;
   };
-  for_row<kRowLoads>(width, mixed, [&](u32 i, float sum) { out[i] = sum, squares += sum * sum; });
+  prefetch_row(op.weight.row(0), width);
+  for_row<2 * kRowLoads>(width, mixed, [&](u32 i, float sum) { out[i] = sum, squares += sum * sum; });
   const float factor = 1 / sqrt(workgroup_sum(squares) / width + op.epsilon);
   for_row<2 * kRowLoads>(
       width, [&](u32 i) { return out[i] * factor * op.weight.row(0)[i]; },

@@ -11,6 +11,7 @@ enum class Target : i32 { Gfx1151, Sm80, Sm90 };
 struct Workgroup {
   i32 threads;
   i32 shared_bytes = 0;  // of `large_shared`, where the launch has to ask for it
+  i32 least_resident = 0;
 };
 
 constexpr i64 tiles(i64 count, i64 size) { return (count + size - 1) / size; }
@@ -57,6 +58,7 @@ struct ProductShape {
       0;  // threads that only copy. Where a compute unit has few waves, they spare the others the stalls
   i32 wave_rows = 0;  // 8 halves the time of a wave, which is what a lone token waits for
   bool wide_mma = false;
+  i32 least_resident = 0;
 };
 
 constexpr ProductShape kExact{64, 16, 64, 128};
@@ -85,7 +87,9 @@ constexpr ProductShape nvidia_product_shape(Target target, Type unpacker, Tokens
   shape.weight_pitch = 16 * (tiles(bytes, 16) | 1);
   shape.table_copies = unpacker != Type::IQ2_XXS ? 0 : wide && !hopper ? 1 : 8;
   const i32 rest = 256 * 16 * shape.table_copies + 16, most_bytes = (hopper ? 227 : 99) * 1024 - rest;
-  shape.weight_rows = wide ? (hopper ? 256 : 128) : few_bits ? 128 : 64;
+  shape.weight_rows = wide                                                         ? (hopper ? 256 : 128)
+                      : few_bits && (size == Tokens::Medium || shape.table_copies) ? 128
+                                                                                   : 64;
   for (;; shape.weight_rows /= 2) {
     const i32 held = 2 * shape.tokens * shape.depth + shape.weight_rows * shape.weight_pitch;
     shape.stage_bytes = 1024 * tiles(held, 1024);
@@ -98,6 +102,8 @@ constexpr ProductShape nvidia_product_shape(Target target, Type unpacker, Tokens
   shape.threads = 32 * shape.weight_rows / shape.wave_rows + shape.copiers;
   shape.stages = most_bytes / shape.stage_bytes < 3 || shape.depth > kStagedDepth ? 2 : 3;
   shape.shared_bytes = shape.stages * shape.stage_bytes + rest;
+  shape.least_resident = wide ? 0 : (hopper ? 228 : 100) * 1024 / (shape.shared_bytes + 1024);
+  if (shape.least_resident * shape.threads > 1024) shape.least_resident = 1024 / shape.threads;
   return shape;
 }
 
@@ -107,6 +113,8 @@ constexpr ProductShape product_shape(Target target, Type unpacker, Tokens size) 
   return size == Tokens::Wide ? ProductShape{256, 128, 128, 64} : ProductShape{64, 16, 32, kStagedDepth};
 }
 
+constexpr i32 narrow_tokens(Target target) { return product_shape(target, Type::F16, Tokens::Narrow).tokens; }
+
 // The quickest size for so many groups of about so many tokens, each with a matrix of so many rows.
 constexpr Tokens choose_tokens(Target target, i64 compute_units, Type unpacker, i64 groups, i64 tokens,
                                i64 weight_rows) {
@@ -114,7 +122,7 @@ constexpr Tokens choose_tokens(Target target, i64 compute_units, Type unpacker, 
     const ProductShape shape = product_shape(target, unpacker, size);
     return groups * tiles(tokens, shape.tokens) * tiles(weight_rows, shape.weight_rows);
   };
-  if (tokens <= product_shape(target, unpacker, Tokens::Narrow).tokens) return Tokens::Narrow;
+  if (tokens <= narrow_tokens(target)) return Tokens::Narrow;
   if (target == Target::Gfx1151) return workgroups(Tokens::Wide) < 16 ? Tokens::Narrow : Tokens::Wide;
   // Wide workgroups run one to a processor, and a row of weights takes half as long again in them.
   const auto rows = [&](Tokens size) { return product_shape(target, unpacker, size).weight_rows; };
@@ -163,9 +171,18 @@ constexpr i32 kFastEntryWidth = 512;
 // Of sparse attention: the most heads in a workgroup, and the waves that share the columns of 16.
 constexpr i32 sparse_heads(Target target) { return target == Target::Gfx1151 ? 64 : 32; }
 constexpr i32 kSparseSlices = 4;
+constexpr i32 sparse_entries(Target target) { return target == Target::Gfx1151 ? 16 : 32; }  // in a tile
 
+// A tile's values and scores, as lanes hold them. On gfx1151 two lanes have each value.
+constexpr i64 scored_tile_bytes(Target target, i64 heads) {
+  return sparse_entries(target) *
+         ((target == Target::Gfx1151 ? 4 : 2) * kFastEntryWidth + 64 * tiles(heads, 16));
+}
+
+template <i32 least_resident = 0>
 constexpr Workgroup sparse_workgroup(Target target) {
-  return {2 * sparse_heads(target) * kSparseSlices, target == Target::Gfx1151 ? 0 : 49 * 1024};
+  return {2 * sparse_heads(target) * kSparseSlices, target == Target::Gfx1151 ? 0 : 49 * 1024,
+          least_resident};
 }
 
 }  // namespace haloq::gpu

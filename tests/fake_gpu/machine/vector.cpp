@@ -175,6 +175,7 @@ void add_vector_handlers(Handlers& handlers) {
       OP("v_mad_u32_u24", low24(a) * low24(b) + c, u32 a, u32 b, u32 c),
       OP("v_mad_u64_u32", (Carried<u64>{u64{a} * b + c, u64{a} * b + c < c}), u32 a, u32 b, u64 c),
       OP("v_min_u32", std::min(a, b), u32 a, u32 b),
+      OP("v_min3_u32", std::min(std::min(a, b), c), u32 a, u32 b, u32 c),
       OP("v_max_u32", std::max(a, b), u32 a, u32 b),
       OP("v_min_i32", std::min(a, b), i32 a, i32 b),
       OP("v_max_i32", std::max(a, b), i32 a, i32 b),

@@ -30,6 +30,7 @@ struct Stream {
   std::deque<std::function<void()>> work;
   u64 done = 0;
   bool computes = false;
+  std::size_t unfinished = 0;  // the last pieces of work, if they are launches that may run side by side
   std::unique_ptr<Work> captured;
   int error = 0;    // kErrorNotReady while it hangs
   float clock = 0;  // one millisecond for each launch, so that tests do not depend on the host's speed
@@ -131,6 +132,7 @@ int enqueue(void* handle, void* queue, Launch launch) {
   }
   Stream& stream = *static_cast<Stream*>(queue);
   stream.computes = true;
+  stream.unfinished = 1;
   const auto run = [&stream, &function, launch] { execute(stream, function, launch); };
   stream.captured ? stream.captured->push_back(run) : stream.work.push_back(run);
   return 0;
@@ -250,6 +252,7 @@ int hipEventRecord(void* handle, void* queue) {
   Event& event = *static_cast<Event*>(handle);
   Stream& stream = *static_cast<Stream*>(queue);
   stream.work.push_back([&event, &stream] { event.time = stream.clock; });
+  stream.unfinished = 0;
   event = {&stream, stream.end(), event.timed};
   return status(!stream.captured);
 }
@@ -353,7 +356,7 @@ int cuGetErrorString(int error, const char** text) {
 }
 
 int cuInit(unsigned flags) { return hipInit(flags); }
-int cuDriverGetVersion(int* version) { return *version = 0; }
+int cuDriverGetVersion(int* version) { return status((*version = 13000)); }
 int cuDeviceGetCount(int* count) { return status((*count = 2)); }
 int cuDeviceGet(int* device, int ordinal) { return status((*device = ordinal) < 2); }
 
@@ -405,8 +408,18 @@ int cuLaunchKernelEx(const void* settings, void* function, void** parameters, vo
   const auto& [grid, threads, shared_bytes, stream, attributes, count] =
       *static_cast<const CudaLaunch*>(settings);
   if (count != 1 || attributes->kind != kMayOverlapLastKernel) return kInvalidValue;
-  return cuLaunchKernel(function, grid[0], grid[1], grid[2], threads[0], threads[1], threads[2], shared_bytes,
-                        stream, parameters, extra);
+  Stream& own = *static_cast<Stream*>(stream);
+  const std::size_t passed = shared_bytes % 2 ? own.unfinished : 0;
+  const int error = cuLaunchKernel(function, grid[0], grid[1], grid[2], threads[0], threads[1], threads[2],
+                                   shared_bytes & ~1u, stream, parameters, extra);
+  if (error) return error;
+  // A launch that may run beside others runs before them, which shows if it had needed them.
+  const auto put_first = [&](auto& work) {
+    std::rotate(work.end() - 1 - std::min(passed, work.size() - 1), work.end() - 1, work.end());
+  };
+  own.captured ? put_first(*own.captured) : put_first(own.work);
+  own.unfinished = passed + 1;
+  return 0;
 }
 
 int cuMemcpyHtoDAsync_v2(void* to, const void* from, std::size_t bytes, void* stream) {

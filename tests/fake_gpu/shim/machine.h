@@ -57,7 +57,7 @@ bool add_kernel(const haloq::gpu::Kernel<Arguments>& kernel, void (*body)(const 
   parameter_bytes()[kernel.name] = sizeof(Arguments);
   kernels()[kernel.name] = [kernel, body](const Launch& launch) {
     if (launch.arguments.size() != sizeof(Arguments) || launch.threads != u32(kernel.threads) ||
-        launch.shared_bytes != u32(kernel.shared_bytes)) {
+        launch.shared_bytes < u32(kernel.shared_bytes)) {
       fault(std::string("a launch does not fit ") + kernel.name);
     }
     Arguments arguments;
@@ -105,6 +105,8 @@ T& large_shared() {
 }
 
 inline void prefetch(const void*) {}
+inline void await_inputs() {}
+inline void await_end() {}
 inline void barrier() { fake_gpu::meet(fake_gpu::Meeting::Barrier); }
 inline void increment(u32& counter) { ++counter; }
 
@@ -136,6 +138,11 @@ inline f32x8 wmma(Halves a, Halves b, f32x8 sums) {
 
 inline u32 pick_bytes(u32 high, u32 low, u32 selector) {
   return fake_gpu::permute_bytes(high, low, selector);
+}
+
+template <u32 which>
+u32 half_twice(u32 both) {
+  return (both >> 16 * which & 0xffff) * 0x10001;
 }
 
 inline __m128 widened(u32 halves) { return _mm_cvtph_ps(_mm_cvtsi32_si128(halves)); }

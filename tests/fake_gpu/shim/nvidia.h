@@ -109,7 +109,13 @@ u32 or_masked(u32 bits, u32 more) {
 
 inline u32 for_whole_wave(u32 value) { return value; }
 inline void await_last_kernel() {}
-inline void admit_next_kernel() {}
+inline u32 any_word() { return ~0u; }
+
+inline void load_if(bool wanted, u32x4& value, const void* from) {
+  if (wanted) value = load_aligned<u32x4, 16>(from);
+}
+
+inline u32 shared_address(const void* place) { return reinterpret_cast<u64>(place); }
 
 inline u32 shift_in(u32 high, u32 low, u32 bits) { return (u64{high} << 32 | low) >> bits % 32; }
 

@@ -85,6 +85,27 @@ def test_qwen_and_glm_do_so_too(gpu, name):
         assert [trace(job) for job in jobs] == [plain_trace(engine, job) for job in jobs]
 
 
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "deepseek41",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("deepseek4", "qwen4exp", "glm5-next")),
+    ],
+)
+def test_launches_that_run_side_by_side_do_not_need_each_other(card, monkeypatch, architecture):
+    """The stand-in runs such a launch before the ones that it may pass."""
+    monkeypatch.setattr(opening, "connect", lambda _, exact: bench.backend("sm_90a", exact))
+
+    def run(overlaps):
+        with engine_for(tiny_model(architecture), backend="cuda") as engine:
+            engine.model.backend.overlaps_launches = overlaps
+            finish(engine, *(jobs := [traced_job(n, random_tokens(n, n), 3) for n in (1, 11)]))
+            return [trace(job) for job in jobs], engine.model.backend.counts["overlaps"]
+
+    (together, overlaps), (in_turn, none) = run(True), run(False)
+    assert together == in_turn and overlaps > none == 0
+
+
 @pytest.mark.slow
 def test_nvfp4_with_scales_keeps_its_precision(gpu, tmp_path):
     """The experts' inputs are then far below the range of 16-bit floats."""

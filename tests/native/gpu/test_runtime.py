@@ -76,7 +76,7 @@ def test_a_replay_is_one_launch_and_one_wait_and_a_profile_sees_its_kernels(name
     backend.replay(graph)
     backend.download(y)
     spent = {what: count - before[what] for what, count in backend.counts.items()}
-    assert spent == {"launches": 0, "replays": 1, "copies": 1, "transfers": 0, "waits": 1}
+    assert spent == {"launches": 0, "overlaps": 0, "replays": 1, "copies": 1, "transfers": 0, "waits": 1}
     backend.start_profile()
     backend.replay(graph)
     backend.scale(x, 2)

@@ -88,6 +88,7 @@ def _one_form() -> Iterator[tuple[Any, ...]]:
     yield row_cases.pool, 5, 70, 4, True
     yield row_cases.stream_weights, Type.F16, 5, 24, 301
     yield row_cases.stream_weights, Type.F16, 11, 24, 576, True
+    yield row_cases.stream_weights, Type.F16, 67, 24, 264, True
     yield row_cases.stream_weights, Type.Q8_0, 5, 4, 72
     yield row_cases.streams, 5, 1101
     yield row_cases.engram_gate, 5, 300
@@ -134,6 +135,7 @@ def _wide_tiles() -> Iterator[tuple[Any, ...]]:
     yield row_cases.matmul, Type.Q8_0, 149, 901, 384
     yield row_cases.experts, (Type.IQ2_XXS, Type.IQ2_XXS, Type.Q2_K), 133, 8, 256, 256
     yield state_cases.sparse_attention, Type.E4M3_32, Type.E2M1_16, 5, 67, 512, 37
+    yield state_cases.sparse_attention, Type.E4M3_32, Type.E2M1_16, 137, 1, 512, 5
 
 
 def _ragged_width(type: Type) -> int:

@@ -78,6 +78,6 @@ struct EntryTile {
 };
 
 // Which word of a row of inputs stands at a place of its staged form.
-DEVICE u32 staged_source(u32 place) { return place; }
+DEVICE u32 staged_source(u32 place, bool) { return place; }
 
 }  // namespace haloq::gpu

@@ -47,6 +47,10 @@ DEVICE T* as_global(T* address) {
 
 DEVICE void prefetch(const void*) {}
 
+// Kernels run one after the other.
+DEVICE void await_inputs() {}
+DEVICE void await_end() {}
+
 DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
@@ -87,6 +91,11 @@ DEVICE f32x8 wmma(Halves a, Halves b, f32x8 sums) {
 
 // Each selector byte picks one of the eight bytes of (high, low).
 DEVICE u32 pick_bytes(u32 high, u32 low, u32 selector) { return __builtin_amdgcn_perm(high, low, selector); }
+
+template <u32 which>
+DEVICE u32 half_twice(u32 both) {
+  return pick_bytes(0, both, which ? 0x03020302 : 0x01000100);
+}
 
 DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 DEVICE u32 to_halves(float first, float second) { return u32(f16x2{_Float16(first), _Float16(second)}); }

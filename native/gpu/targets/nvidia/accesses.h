@@ -53,7 +53,7 @@ DEVICE T load_weights(const u8* from) {
   if constexpr (alignment >= 4 || alignment >= sizeof(T)) {
     return load_aligned<T, (alignment < kBestAlignment<T> ? alignment : kBestAlignment<T>)>(from);
   } else {
-    const u32 early = low_bits(from) % 4;
+    const u32 early = shared_address(from) % 4;
     u32 words[sizeof(T) / 4 + 1];
     UNROLL for (u32 i = 0; i <= sizeof(T) / 4; ++i) words[i] = load_aligned<u32, 4>(from - early + 4 * i);
     UNROLL for (u32 i = 0; i < sizeof(T) / 4; ++i) words[i] = shift_in(words[i + 1], words[i], 8 * early);

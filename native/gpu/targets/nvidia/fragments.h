@@ -112,6 +112,11 @@ struct EntryTile {
 
 // Which word of a row of inputs stands at a place of its staged form. A lane unpacks a whole run of weights,
 // and each `mma` takes a little from four lanes: so the words of each four runs take turns.
-DEVICE u32 staged_source(u32 place) { return place / 64 * 64 + place % 4 * 16 + place % 64 / 4; }
+// In a narrow product a lane loads its own four words at once, so there it is fours that take turns.
+DEVICE u32 staged_source(u32 place, bool narrow) {
+  const u32 run = (narrow ? place / 4 : place) % 4,
+            word = place % 64 / 16 * 4 + (narrow ? place : place / 4) % 4;
+  return place / 64 * 64 + 16 * run + word;
+}
 
 }  // namespace haloq::gpu

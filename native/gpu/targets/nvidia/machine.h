@@ -8,16 +8,17 @@
 #define TABLE __attribute__((device))
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
-// An early kernel calls `await_last_kernel` itself.
-#define EARLY_KERNEL(name)                                                                       \
-  extern "C" __attribute__((global, launch_bounds(kernel::name.on(kTarget).threads))) void name( \
-      __attribute__((grid_constant)) const decltype(kernel::name)::Arguments op)
+// An early kernel calls `await_inputs` and `await_end` itself.
+#define EARLY_KERNEL(name)                                                                        \
+  extern "C" __attribute__((global, launch_bounds(kernel::name.on(kTarget).threads,               \
+                                                  kernel::name.on(kTarget).least_resident))) void \
+  name(__attribute__((grid_constant)) const decltype(kernel::name)::Arguments op)
 #define KERNEL(name)                                                           \
   static DEVICE void name##_body(const decltype(kernel::name)::Arguments& op); \
   EARLY_KERNEL(name) {                                                         \
-    await_last_kernel();                                                       \
-    admit_next_kernel();                                                       \
+    await_inputs();                                                            \
     name##_body(op);                                                           \
+    await_end();                                                               \
   }                                                                            \
   static DEVICE void name##_body(const decltype(kernel::name)::Arguments& op)
 
@@ -41,8 +42,24 @@ DEVICE u32 grid_z() { return __nvvm_read_ptx_sreg_ctaid_z(); }
 DEVICE void await_last_kernel() {
   if constexpr (kTarget == Target::Sm90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
-DEVICE void admit_next_kernel() {
+
+// If the host has found that the two do not meet, it says so with an odd size of shared memory. The kernel
+// then waits only before it ends.
+DEVICE bool runs_beside_last() {
+  u32 bytes = 0;
+  if constexpr (kTarget == Target::Sm90) asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return bytes % 2;
+}
+
+// Also admits the next kernel. The fence drops what earlier kernels have left in this processor's cache.
+DEVICE void await_inputs() {
+  if (!runs_beside_last()) await_last_kernel();
   if constexpr (kTarget == Target::Sm90) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  if (runs_beside_last()) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
+DEVICE void await_end() {
+  if (runs_beside_last()) await_last_kernel();
 }
 
 // The workgroup's one T, which starts undefined. All of them together may take 48 KiB.
@@ -94,9 +111,10 @@ DEVICE void store_whole(void* to, const u32 (&w)[4]) {
                : "memory");
 }
 
+// For an address that was read from memory.
 template <class T>
 DEVICE T* as_global(T* address) {
-  return address;
+  return (T*)(__attribute__((address_space(1))) T*)reinterpret_cast<u64>(address);
 }
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
@@ -113,6 +131,17 @@ DEVICE u32x4 look_up(const u32x4* table, u32 indices, u32 strides) {
       : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
       : "r"(indices), "r"(strides), "r"(shared_address(table)));
   return u32x4{a, b, c, d};
+}
+
+// From shared memory. Lanes that do not want it keep what they have, and take none of its time.
+DEVICE void load_if(bool wanted, u32x4& value, const void* from) {
+  u32 a = value[0], b = value[1], c = value[2], d = value[3];
+  asm volatile(
+      "{\n\t.reg .pred p;\n\tsetp.ne.b32 p, %4, 0;\n\t@p ld.shared.v4.b32 {%0, %1, %2, %3}, [%5];\n\t}"
+      : "+r"(a), "+r"(b), "+r"(c), "+r"(d)
+      : "r"(u32(wanted)), "r"(shared_address(from))
+      : "memory");
+  value = u32x4{a, b, c, d};
 }
 
 // Sixteen aligned bytes to shared memory. They have arrived after `end_copies`, and then `await_copies`.
@@ -135,6 +164,9 @@ DEVICE u32 from_lane_xor(u32 value) {
 
 // The first lane's value. The compiler then knows that a branch on it parts no lanes.
 DEVICE u32 for_whole_wave(u32 value) { return __nvvm_shfl_sync_idx_i32(~0u, value, 0, 31); }
+
+#define HALOQ_HAS_LARGEST_IN_WAVE
+DEVICE u32 largest_in_wave(u32 value) { return __nvvm_redux_sync_umax(value, ~0u); }
 
 DEVICE u32 ballot(bool vote) { return __nvvm_vote_ballot_sync(~0u, vote); }
 
@@ -204,6 +236,13 @@ DEVICE void wide_mma(float (&sums)[count], u32x4 rows, const u8* tile, u32 offse
 #undef FOUR
 }
 
+// Whatever a register holds, which spares setting it.
+DEVICE u32 any_word() {
+  u32 word;
+  asm volatile("" : "=r"(word));
+  return word;
+}
+
 // Keeps the use of a sum behind the wait for it.
 DEVICE void settle(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
@@ -227,6 +266,15 @@ template <u32 mask>
 DEVICE u32 or_masked(u32 bits, u32 more) {
   asm("lop3.b32 %0, %0, %1, %2, 0xf8;" : "+r"(bits) : "r"(more), "n"(mask));
   return bits;
+}
+
+// One half of a word, twice. In this form the instruction that uses it makes the choice for nothing.
+template <u32 which>
+DEVICE u32 half_twice(u32 both) {
+  asm("{\n\t.reg .b16 h<2>;\n\tmov.b32 {h0, h1}, %0;\n\tmov.b32 %0, {h%1, h%1};\n\t}"
+      : "+r"(both)
+      : "n"(which));
+  return both;
 }
 
 DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
