@@ -140,6 +140,11 @@ struct SampleBlocks {
 // ---- The delta net
 
 constexpr i32 kLargestDeltaKeyWidth = 128;
+constexpr i32 kDeltaPanels = 2;  // of kDeltaColumns, in a workgroup
+
+constexpr Workgroup delta_workgroup(Target target) {
+  return target == Target::Gfx1151 ? Workgroup{32 * kDeltaChunk} : Workgroup{32 * kDeltaChunk, 60 * 1024, 2};
+}
 
 // ---- Fused rows
 
@@ -232,7 +237,7 @@ DECLARE(match_streams, MatchStreams, 256)
 DECLARE(convolve, Convolve, 256)
 DECLARE(pool_recent, PoolRecent, 256)
 DECLARE(expand_blocks, ExpandBlocks, 256)
-DECLARE(delta_net, DeltaNet, 32 * kDeltaChunk)
+DECLARE_TUNED(delta_net, DeltaNet, delta_workgroup)
 DECLARE(pool, Pool, 256)
 DECLARE(stream_weights_sum, StreamSums, 256)
 DECLARE(stream_weights_sum_few, StreamSums, 256)

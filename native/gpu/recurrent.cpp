@@ -43,8 +43,9 @@ void delta_net(const DeltaNet& op, const Context& context) {
                                 std::to_string(op.key_width));
   }
   const i64 heads = op.strengths.width;
-  context.device.launch(kernel::delta_net,
-                        {op.state.table.rows, heads, tiles(op.out.width / heads, kDeltaColumns)}, op);
+  context.device.launch(
+      kernel::delta_net.on(context.target),
+      {op.state.table.rows, heads, tiles(op.out.width / heads, kDeltaPanels * kDeltaColumns)}, op);
 }
 
 }  // namespace haloq::gpu

@@ -83,7 +83,7 @@ def _instructions(lines):
         index_at[address] = len(program)
         if _WITHOUT_EFFECT.match(text):
             continue
-        if re.match(r"ds_(load|store)_2addr(_stride64)?_b32", text):
+        if re.match(r"ds_(load|store)_2addr(_stride64)?_b(32|64)", text):
             program += (_two_loads if "load" in text else _two_stores)(_parse(text))
             continue
         parts = [_parse(part) for part in text.split(" :: ")]
@@ -114,21 +114,25 @@ def _two_loads(both):
     """The first may overwrite the address, so that is copied."""
     targets, address = both.operands
     program = [Instruction("v_mov_b32", [_SPARE_REGISTER, address], 0)]
-    for i, number in enumerate(re.findall(r"\d+", targets)):
-        program.append(Instruction("ds_load_b32", [f"v{number}", _SPARE_REGISTER], 1, _offset(both, i)))
+    first, bits = int(re.findall(r"\d+", targets)[0]), both.opcode[-2:]
+    for i in range(2):
+        target = f"v{first + i}" if bits == "32" else f"v[{first + 2 * i}:{first + 2 * i + 1}]"
+        program.append(Instruction(f"ds_load_b{bits}", [target, _SPARE_REGISTER], 1, _offset(both, i)))
     return program
 
 
 def _two_stores(both):
     address, *values = both.operands
     return [
-        Instruction("ds_store_b32", [address, value], 1, _offset(both, i)) for i, value in enumerate(values)
+        Instruction(f"ds_store_b{both.opcode[-2:]}", [address, value], 1, _offset(both, i))
+        for i, value in enumerate(values)
     ]
 
 
 def _offset(both, i):
-    """It counts words, or 64 of them."""
-    return {"offset": (256 if "stride64" in both.opcode else 4) * both.fields.get(f"offset{i}", 0)}
+    """It counts values, or 64 of them."""
+    size = int(both.opcode[-2:]) // 8 * (64 if "stride64" in both.opcode else 1)
+    return {"offset": size * both.fields.get(f"offset{i}", 0)}
 
 
 def _parse(text):

@@ -99,7 +99,7 @@ def _one_form() -> Iterator[tuple[Any, ...]]:
     yield recurrent_cases.expand_blocks, 5, 301, 4, 3
     yield recurrent_cases.convolve, 5, 1101, 4, 3
     yield from ((recurrent_cases.pool_recent, 5, 37, 4, gated) for gated in (False, True))
-    yield recurrent_cases.delta_net, 5, 1, 128, 40, 0
+    yield recurrent_cases.delta_net, 5, 1, 128, 72, 0
     yield recurrent_cases.delta_net, 5, 2, 37, 8, -5
 
 
