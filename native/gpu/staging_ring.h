@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <future>
 
 #include "gpu/device.h"
 
@@ -20,7 +21,7 @@ class StagingRing {
     for (i64 done = 0; done < bytes; done += kPartBytes) {
       const i64 size = std::min(bytes - done, kPartBytes);
       u8* room = take(size);
-      std::memcpy(room, from + done, size);
+      copy_in_shares(room, from + done, size);
       device_.copy(to + done, room, size, kHostToDevice);
     }
   }
@@ -49,6 +50,18 @@ class StagingRing {
   }
 
  private:
+  // One core copies more slowly than a good SSD reads.
+  static void copy_in_shares(u8* to, const u8* from, i64 bytes) {
+    constexpr i64 kShareBytes = 2 << 20;
+    std::vector<std::future<void>> others;
+    for (i64 done = kShareBytes; done < bytes; done += kShareBytes) {
+      others.push_back(
+          std::async([=] { std::memcpy(to + done, from + done, std::min(bytes - done, kShareBytes)); }));
+    }
+    std::memcpy(to, from, std::min(bytes, kShareBytes));
+    for (std::future<void>& other : others) other.get();
+  }
+
   u8* take(i64 bytes) {
     if (used_ + bytes > kPartBytes) {
       last_use_[part_] = device_.fence();

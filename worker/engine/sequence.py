@@ -16,6 +16,8 @@ Tokens = NDArray[np.int32]
 def common_length(a: Tokens, b: Tokens) -> int:
     length = min(len(a), len(b))
     # Most prompts part early, so look at the start first.
+    if not length or a.item(0) != b.item(0):
+        return 0
     for start, stop in ((0, min(length, 512)), (512, length)):
         if start < stop and (differs := a[start:stop] != b[start:stop]).any():
             return start + int(differs.argmax())

@@ -1,6 +1,7 @@
 """Huge tables on disk, whose rows are chosen by hashes of the last few tokens."""
 
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -93,7 +94,9 @@ class NgramReader:
     ) -> None:
         self._tables = tables
         self._readers = {name: RowReader(infos[name], counters) for name in {t.name for t in tables.values()}}
-        self._pending: dict[tuple[int, Tile], RowFetch] = {}
+        self._pending: dict[tuple[int, Tile], Future[RowFetch]] = {}
+        # Hashing and sorting a sweep's rows would keep a GPU waiting.
+        self._starter = ThreadPoolExecutor(1, "haloq-ngrams")
         self.factors = {table.name: read_scales(infos[table.name]).item() for table in tables.values()}
         # A tile's rows as they are stored. An image's positions get zeros.
         self.inputs: dict[int, Input] = {layer: partial(self._rows, layer) for layer in tables}
@@ -114,15 +117,15 @@ class NgramReader:
             ngrams = [tables[0][1].ngrams(tile) for tile in tiles]
             for layer, table in tables:
                 for tile, own in zip(tiles, ngrams, strict=True):
-                    self._pending[layer, tile] = self._fetch(table, own)
+                    self._pending[layer, tile] = self._starter.submit(self._fetch, table, own)
 
     def _fetch(self, table: NgramTable, ngrams: Ints) -> RowFetch:
         return self._readers[table.name].fetch(table.rows_for(ngrams))
 
     def _rows(self, layer: int, tile: Tile) -> NDArray[np.uint8]:
         table = self._tables[layer]
-        # A replayed step has asked for nothing ahead.
-        fetch = self._pending.pop((layer, tile), None) or self._fetch(table, table.ngrams(tile))
+        started = self._pending.pop((layer, tile), None)  # a replayed step has asked for nothing ahead
+        fetch = started.result() if started else self._fetch(table, table.ngrams(tile))
         read, heads = fetch.result(), table.heads
         if tile.has_image:
             of_text, read = read, np.zeros((tile.rows * heads, read.shape[1]), np.uint8)
@@ -131,7 +134,8 @@ class NgramReader:
 
     def _cancel_reads(self) -> None:
         while self._pending:
-            self._pending.popitem()[1].cancel()
+            if not (started := self._pending.popitem()[1]).cancel() and not started.exception():
+                started.result().cancel()
 
 
 def _recent_tokens(tile: Tile, count: int, before_start: int) -> Ints:

@@ -40,7 +40,11 @@ class Rotary(ByPosition):
         return step.input(self, self.size)
 
     def at(self, positions: NDArray[np.int32]) -> NDArray[np.float32]:
-        angles = rotary_angles(np.maximum(positions - self.lag, 0), self.frequencies)
+        positions = np.maximum(positions - self.lag, 0)
+        if 2 * (count := positions.max(initial=0) + 1) <= len(positions):  # many short prompts
+            angles = rotary_angles(np.arange(count, dtype=np.int32), self.frequencies)[positions]
+        else:
+            angles = rotary_angles(positions, self.frequencies)
         return angles if self.amplitude == 1 else angles * np.float32(self.amplitude)
 
     @cached_property
