@@ -60,6 +60,7 @@ class Row(NamedTuple):
     targets: tuple[float, float] | None  # the ratios that prefill and decode aim for
     peer_settings: tuple[str, ...] = ("-b 4096 -ub 2048", "-b 4096 -ub 4096")
     expert_cache_bytes: int | None = None
+    host_expert_cache_bytes: int | None = None
 
 
 ROWS = {
@@ -70,6 +71,8 @@ ROWS = {
     ),
     "shallow-8k": Row(SHALLOW, 1, 8192, 16, None, ("-b 4096 -ub 4096",)),
     "shallow-32": Row(SHALLOW, 32, 128, 32, None, ("-b 4096 -ub 2048",)),
+    # About 90% of the experts are in memory. Keep $HALOQ_CACHE on the disk to be measured.
+    "shallow-disk": Row(SHALLOW, 16, 16, 16, None, (), 4300 * 2**20, 256 * 2**20),
     "qwen4exp-32k": Row(FLASH_NEXT, 1, 32768, 16, (1.5, 1.5)),
     "qwen4exp-32": Row(FLASH_NEXT, 32, 512, 32, (1.5, 1.5)),
     "granite-64": Row(GRANITE, 64, 128, 32, (1.2, 1)),
@@ -137,7 +140,14 @@ def one_pass(engine, row, seed, by_kernel=False):
     phases = {"prefill": Counter(), "decode": Counter()}
 
     def totals():
-        names = "sweeps", "decode_tokens", "expert_hits", "expert_transfer_bytes", "read_stall_seconds"
+        names = (
+            "sweeps",
+            "decode_tokens",
+            "expert_hits",
+            "expert_transfer_bytes",
+            "expert_read_bytes",
+            "read_stall_seconds",
+        )
         own = {
             "seconds": time.perf_counter(),
             "multiplies": backend.multiplies,
@@ -184,7 +194,8 @@ def print_profile(phases):
 def ours(row, model, options):
     """For prefill and for decode: tokens a second, and the share of the limit."""
     sizes = {"context": row.prompt_tokens + row.output_tokens, "max_sequences": row.sequences}
-    settings = EngineSettings(model, uses_tokenizer=False, expert_cache_bytes=row.expert_cache_bytes, **sizes)
+    sizes |= {name: getattr(row, name) for name in ("expert_cache_bytes", "host_expert_cache_bytes")}
+    settings = EngineSettings(model, uses_tokenizer=False, **sizes)
     started = time.perf_counter()
     with mock.patch.object(opening, "GpuBackend", CountingBackend), open_engine(settings) as engine:
         if engine.info.backend == "cpu":
@@ -208,9 +219,13 @@ def ours(row, model, options):
         1e3 * each / decode["steps"]
         for each in (decode["seconds"], host_seconds, decode["read_stall_seconds"])
     )
-    bus_rate = decode["expert_transfer_bytes"] / decode["seconds"]
+    bus_rate, disk_rate = (
+        decode[f"expert_{kind}_bytes"] / decode["seconds"] / 1e9 for kind in ("transfer", "read")
+    )
     print(f"  a step takes {step:.2f} ms, of which the host adds {host:.2f} and the disk {disk:.2f}")
-    print(f"  memory can move {bytes_per_second / 1e12:.2f} TB/s; the bus moved {bus_rate / 1e9:.1f} GB/s")
+    print(
+        f"  memory can move {bytes_per_second / 1e12:.2f} TB/s; the bus moved {bus_rate:.1f} GB/s, the disk {disk_rate:.2f}"
+    )
     least_seconds = 2 * prefill["multiplies"] / (options.peak_tflops * 1e12), read_bytes / bytes_per_second
     return [
         (phase["tokens"] / phase["seconds"], least / phase["seconds"])
@@ -223,9 +238,13 @@ def theirs(row, model, settings):
     command = [peer_program("llama-batched-bench", "gpu"), "-m", model, "-c", context]
     passes = ",".join([str(row.sequences)] * (1 if row.expert_cache_bytes else 2))  # that one takes a minute
     command += ["-npp", row.prompt_tokens, "-ntg", row.output_tokens, "-npl", passes]
-    output = output_of(
-        [*command, "-ngl", 99, "-fa", "on", "--output-format", "jsonl", *shlex.split(settings)]
-    )
+    try:
+        output = output_of(
+            [*command, "-ngl", 99, "-fa", "on", "--output-format", "jsonl", *shlex.split(settings)]
+        )
+    except SystemExit as failure:  # the other rows are still worth having
+        print(f"  llama.cpp has no figure: {failure}")
+        return 0, 0
     last = [json.loads(line) for line in output.splitlines() if line.startswith("{")][-1]
     print(f"  llama.cpp {settings}: {last['speed_pp']:.0f} / {last['speed_tg']:.1f}")
     return last["speed_pp"], last["speed_tg"]
@@ -244,7 +263,13 @@ def run_job(options):
 def run_row(name, options):
     row, model = ROWS[name], ROWS[name].model.file(options.tiny)
     if options.tiny:
-        row = row._replace(sequences=2, prompt_tokens=5, output_tokens=3, expert_cache_bytes=None)
+        row = row._replace(
+            sequences=2,
+            prompt_tokens=5,
+            output_tokens=3,
+            expert_cache_bytes=None,
+            host_expert_cache_bytes=None,
+        )
     print(
         f"{name}: {row.sequences} x ({row.prompt_tokens} + {row.output_tokens}) tokens; tokens a second",
         flush=True,
