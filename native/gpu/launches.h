@@ -9,7 +9,7 @@
 
 namespace haloq::gpu {
 
-// Launches run in order, so each operation may use the whole workspace.
+// Each operation may use the whole workspace. A launch that gives its accesses must list that use too.
 struct Context {
   Device& device;
   Target target;

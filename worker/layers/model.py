@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar, cast
 
@@ -85,6 +85,7 @@ class Model(ABC, Generic[L]):
             self.backend, self.scratch, layout, resources.experts
         )
         self.tables = PageTables(self.pages, self.state_shape)
+        self._disk_bytes_for_a_row = self.disk_bytes_for_a_row(layout)
         self.tile_rows, self.packed_state = resources.tile_rows, resources.packed_state
 
     @staticmethod
@@ -99,6 +100,11 @@ class Model(ABC, Generic[L]):
     @staticmethod
     def host_bytes(layout: L, tokens: int, tile_rows: int) -> int:
         """What a pass holds outside the back end, besides its logits."""
+        return 0
+
+    @staticmethod
+    def disk_bytes_for_a_row(layout: L) -> int:
+        """What each token takes from n-gram tables."""
         return 0
 
     @abstractmethod
@@ -150,9 +156,15 @@ class Model(ABC, Generic[L]):
         tile = batch.tiles[0]
         pages, resident = self.tables.width(tile), self.expert_table and self.expert_table.complete()
         shape = tile.rows, pages, resident, self.step_shape(tile)
-        return self.replayer.run(
-            shape, tile, pages + self.state_shape.fixed_pages, step, lambda: on_progress(0.0)
-        )
+        room = input_bytes(tile.rows, pages + self.state_shape.fixed_pages, self._disk_bytes_for_a_row)
+        # A GPU that has every expert is started first. Otherwise the host itself is busy in the first blocks.
+        runs_alone = self.backend.name != "cpu" and resident is not False
+        with self.reading([] if runs_alone else [tile]):
+            return self.replayer.run(shape, tile, room, step, lambda: on_progress(0.0))
+
+    def reading(self, tiles: list[Tile]) -> AbstractContextManager[None]:
+        """Meanwhile, what these tiles take from the disk is read ahead."""
+        return nullcontext()
 
     def embed(self, out: Tensor, run: Pass) -> None:
         """Fills each row with as many copies of its token's or image's vector as it has room for."""
@@ -191,9 +203,11 @@ def common_host_bytes(layout: Layout) -> int:
     return 2 * LOGIT_ROWS * layout.vocabulary * 4
 
 
-def common_scratch_bytes(layout: Layout, shape: StateShape, tokens: int, sequences: int, context: int) -> int:
+def common_scratch_bytes(
+    layout: Layout, shape: StateShape, tokens: int, sequences: int, context: int, disk_bytes_for_a_row: int
+) -> int:
     """Logits, and the tables that describe the rows and the experts."""
     logits = max(LOGIT_ROWS, sequences) * layout.vocabulary * 4
     page_tables = 2 * (min(sequences, tokens) + tokens // TILE_ROWS + 1) * shape.pages(context) * 8
-    of_a_step = input_bytes(sequences, 2 * shape.pages(context))
+    of_a_step = input_bytes(sequences, 2 * shape.pages(context), disk_bytes_for_a_row)
     return logits + max(page_tables, of_a_step) + expert_table_bytes(layout) + tokens * 64 + 2**18

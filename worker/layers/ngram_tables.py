@@ -124,7 +124,7 @@ class NgramReader:
 
     def _rows(self, layer: int, tile: Tile) -> NDArray[np.uint8]:
         table = self._tables[layer]
-        started = self._pending.pop((layer, tile), None)  # a replayed step has asked for nothing ahead
+        started = self._pending.pop((layer, tile), None)  # a resident step on a GPU asks for nothing ahead
         fetch = started.result() if started else self._fetch(table, table.ngrams(tile))
         read, heads = fetch.result(), table.heads
         if tile.has_image:

@@ -13,15 +13,15 @@ from haloq.worker.layers.scratch import Scratch, aligned, view_like
 
 # Each takes some megabytes in a GPU's driver.
 MOST_RECORDINGS = 24
-_INPUT_BYTES_FOR_A_ROW = 40 * 2**10  # mostly rows of n-gram tables
+_INPUT_BYTES_FOR_A_ROW = 16 * 2**10  # besides those from the disk
 _INPUT_PADDING_BYTES = 2**15
 
 HostWork = Callable[[], None]
 
 
-def input_bytes(rows: int, pages: int) -> int:
+def input_bytes(rows: int, pages: int, disk_bytes_for_a_row: int) -> int:
     """Room for all that a step takes from the host, if no sequence has more pages than this."""
-    return rows * (_INPUT_BYTES_FOR_A_ROW + 8 * pages) + _INPUT_PADDING_BYTES
+    return aligned(rows * (_INPUT_BYTES_FOR_A_ROW + disk_bytes_for_a_row + 8 * pages)) + _INPUT_PADDING_BYTES
 
 
 class _LateInput(NamedTuple):
@@ -54,13 +54,16 @@ class Replayer:
         return self._open is not None
 
     def run(
-        self, shape: Hashable, tile: Tile, pages: int, step: Callable[[], Tensor], on_progress: HostWork
+        self, shape: Hashable, tile: Tile, room: int, step: Callable[[], Tensor], on_progress: HostWork
     ) -> Tensor:
-        """Queues a step, and returns its logits. Steps of equal `shape` must launch the same operations."""
+        """Queues a step, whose inputs fit in `room` bytes, and returns its logits.
+
+        Steps of equal `shape` must launch the same operations.
+        """
         if recording := self._recordings.pop(shape, None):
             self._write_inputs(recording, tile)
         else:
-            recording = self._record(input_bytes(tile.rows, pages), step)
+            recording = self._record(room, step)
         self._recordings[shape] = recording
         size = recording.used_bytes
         self._backend.upload(recording.block.view(Type.U8, 1, size), self._staged[:size])

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from bisect import bisect_left
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from haloq.worker.layers.tile_step import Loaded, TileStep
 from haloq.worker.layers.wired_layout import WiredLayout
 from haloq.worker.layers.wiring import Wiring
 from haloq.worker.memory.needs import StateShape
-from haloq.worker.memory.rows import RowReader
+from haloq.worker.memory.rows import RowReader, row_bytes_of
 
 
 class _Carried(NamedTuple):
@@ -121,6 +122,11 @@ class Stack(Model[L]):
         )
 
     @classmethod
+    def disk_bytes_for_a_row(cls, layout: L) -> int:
+        tables = cls.wire(layout).ngram_tables.values()
+        return sum(table.heads * row_bytes_of(layout.tensors[table.name]) for table in tables)
+
+    @classmethod
     def _state_map(cls, layout: L, packed: bool) -> StateMap:
         wiring = cls.wire(layout)
         declared = [
@@ -146,13 +152,16 @@ class Stack(Model[L]):
 
     def run_layers(self, run: Pass) -> list[Tensor]:
         carried = self._start(run)
-        with self._ngrams.reading([] if self.replayer.recording else run.batch.tiles):
+        with nullcontext() if self.replayer.recording else self.reading(run.batch.tiles):
             for layer in run.layers(self.layout.layers):
                 recalled = self._prune(run, layer, carried)
                 if run.batch.rows:
                     with self.scratch.scope():
                         self._block(run, layer, carried, recalled)
         return [carried.streams, carried.shares] if self.wiring.carries_shares else [carried.streams]
+
+    def reading(self, tiles: list[Tile]) -> AbstractContextManager[None]:
+        return self._ngrams.reading(tiles)
 
     def step_shape(self, tile: Tile) -> bool:
         candidates = self.wiring.candidates

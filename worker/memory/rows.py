@@ -18,6 +18,10 @@ _INDEX_BYTES = 8 + 32  # for each row of a fetch: its source, and its span
 _SORT_BYTES = 80  # for each row, while a fetch starts
 
 
+def row_bytes_of(info: TensorInfo) -> int:
+    return info.nbytes // math.prod(info.shape[1:])
+
+
 class RowFetch:
     def __init__(
         self, read: Read, rows: NDArray[np.uint8], sources: NDArray[np.intp], counters: Counters
@@ -54,12 +58,12 @@ class RowReader:
         self._rows = math.prod(info.shape[1:])
         self._counters = counters or Counters()
         self._reader = open_reader([info.path], _THREADS)
-        self.row_bytes = info.nbytes // self._rows
+        self.row_bytes = row_bytes_of(info)
 
     @staticmethod
     def memory_bytes(info: TensorInfo, pending_rows: int, fetch_rows: int) -> int:
         """With `pending_rows` in all fetches that are still held, and `fetch_rows` in the largest."""
-        row_bytes = info.nbytes // math.prod(info.shape[1:])
+        row_bytes = row_bytes_of(info)
         return (
             _THREADS * _THREAD_BYTES
             + pending_rows * (row_bytes + _INDEX_BYTES)

@@ -96,14 +96,14 @@ def needs_of(
 ) -> Needs:
     """`exact` state is held as F32, and not packed."""
     family = FAMILIES[layout.architecture].model
-    shape = family.shape_of_state(layout, not exact)
+    shape, disk_bytes = family.shape_of_state(layout, not exact), family.disk_bytes_for_a_row(layout)
 
     def scratch_bytes(tokens: int, sequences: int, context: int) -> int:
         # A family counts tiles of TILE_ROWS. A larger tile takes no more than several of those.
         more_tiles = (min(tokens, tile_rows) - 1) // TILE_ROWS
         own = family.scratch_bytes(layout, not exact, tokens, sequences, context)
         own += more_tiles * family.scratch_bytes(layout, not exact, TILE_ROWS, sequences, context)
-        return own + common_scratch_bytes(layout, shape, tokens, sequences, context)
+        return own + common_scratch_bytes(layout, shape, tokens, sequences, context, disk_bytes)
 
     return Needs(
         dense_bytes(layout.dense) + layout.derived_bytes,
