@@ -69,8 +69,6 @@ ROWS = {
     "deep-ram": Row(
         DEEP, 32, 128, 16, (2, 1.5), ("-b 4096 -ub 4096 --cpu-moe --moe-cache-mib 12000",), 12000 * 2**20
     ),
-    "shallow-8k": Row(SHALLOW, 1, 8192, 16, None, ("-b 4096 -ub 4096",)),
-    "shallow-32": Row(SHALLOW, 32, 128, 32, None, ("-b 4096 -ub 2048",)),
     # About 90% of the experts are in memory. Keep $HALOQ_CACHE on the disk to be measured.
     "shallow-disk": Row(SHALLOW, 16, 16, 16, None, (), 4300 * 2**20, 256 * 2**20),
     "qwen4exp-32k": Row(FLASH_NEXT, 1, 32768, 16, (1.5, 1.5)),
@@ -83,7 +81,7 @@ JOB, JOB_TARGET = LongDocumentsJob(documents=8), 4
 
 def _small_row(architecture, weight_type):
     model = Model(architecture, "real-widths", {"weight_type": weight_type})
-    return Row(model, 32, 128, 32, (1, 1), ("-b 4096 -ub 4096",))
+    return Row(model, 32, 512, 32, (1, 1), ("-b 4096 -ub 4096",))
 
 
 FAMILIES = {name: _small_row(name, "Q4_K") for name in WIRED_ARCHITECTURES}
@@ -98,6 +96,7 @@ class CountingBackend(GpuBackend):
     multiplies = 0
     waiting_seconds = 0.0
     _replayed_at = None
+    _last_step = ()
 
     def matmul(self, out, x, weight):
         self.multiplies += x.rows * weight.rows * weight.width
@@ -113,7 +112,15 @@ class CountingBackend(GpuBackend):
 
     def replay(self, graph):
         super().replay(graph)
+        self._last_step = [*self._last_step, graph] if self._replayed_at else [graph]
         self._replayed_at = self._replayed_at or time.perf_counter()
+
+    def seconds_of_last_step(self):
+        """On the GPU, with no host between its graphs. This spoils the sequences' state."""
+        self.start_timer()
+        for graph in 5 * self._last_step:
+            super().replay(graph)
+        return self.stop_timer() / 5
 
     def download(self, tensor):
         values = super().download(tensor)
@@ -206,6 +213,10 @@ def ours(row, model, options):
         engine.model.backend.fuses_rows = not options.unfused
         one_pass(engine, row, seed=0)
         prefill, decode = one_pass(engine, row, seed=1).values()
+        if not row.expert_cache_bytes:
+            print(
+                f"  the last step's kernels take {1e3 * engine.model.backend.seconds_of_last_step():.2f} ms"
+            )
         if options.profile:
             print_profile(one_pass(engine, row, seed=2, by_kernel=True))
         layout, bytes_per_second = engine.model.layout, memory_rate(engine.model.backend)
@@ -214,7 +225,7 @@ def ours(row, model, options):
         layout.expert_count, 1
     )
     read_bytes = decode["steps"] * dense_bytes + decode["expert_hits"] * one_expert
-    host_seconds = decode["seconds"] - decode["waiting"] - decode["read_stall_seconds"]
+    host_seconds = decode["seconds"] - decode["waiting"]
     step, host, disk = (
         1e3 * each / decode["steps"]
         for each in (decode["seconds"], host_seconds, decode["read_stall_seconds"])
@@ -222,10 +233,9 @@ def ours(row, model, options):
     bus_rate, disk_rate = (
         decode[f"expert_{kind}_bytes"] / decode["seconds"] / 1e9 for kind in ("transfer", "read")
     )
-    print(f"  a step takes {step:.2f} ms, of which the host adds {host:.2f} and the disk {disk:.2f}")
-    print(
-        f"  memory can move {bytes_per_second / 1e12:.2f} TB/s; the bus moved {bus_rate:.1f} GB/s, the disk {disk_rate:.2f}"
-    )
+    print(f"  a step takes {step:.2f} ms, with {host:.2f} before the GPU starts and {disk:.2f} for reads")
+    print(f"  memory can move {bytes_per_second / 1e12:.2f} TB/s", end="; ")
+    print(f"the bus moved {bus_rate:.1f} GB/s, and the disk {disk_rate:.2f}")
     least_seconds = 2 * prefill["multiplies"] / (options.peak_tflops * 1e12), read_bytes / bytes_per_second
     return [
         (phase["tokens"] / phase["seconds"], least / phase["seconds"])

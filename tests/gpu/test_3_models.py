@@ -84,8 +84,9 @@ def test_bits_ignore_the_batch_the_chunks_the_graphs_the_tiers_and_a_resume(choi
     assert traces(checkpoint_folder=tmp_path) == expected
 
 
-def test_a_resident_step_is_one_replay_and_one_wait(choice):
-    with engine_for(tiny_model("deepseek41"), backend=choice.name) as engine:
+@pytest.mark.parametrize(("architecture", "tables"), [("granitemoe", 0), ("qwen35moe", 0), ("deepseek41", 2)])
+def test_a_resident_step_is_one_wait_and_one_replay_between_its_reads(choice, architecture, tables):
+    with engine_for(tiny_model(architecture), backend=choice.name) as engine:
         for job in _jobs():
             engine.submit(job)
         while engine.counters.decode_steps < 2:
@@ -93,7 +94,8 @@ def test_a_resident_step_is_one_replay_and_one_wait(choice):
         before = engine.model.backend.counts
         engine.step()
         made = {name: count - before[name] for name, count in engine.model.backend.counts.items()}
-    assert made["replays"] == 1 and made["waits"] <= 1 and made["launches"] <= 2, made  # those two sample
+    assert made["replays"] == 1 + tables and made["waits"] <= 1, made
+    assert made["launches"] <= 2, made  # those two sample
 
 
 @pytest.mark.slow
