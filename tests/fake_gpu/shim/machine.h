@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <span>
+#include <type_traits>
 
 #include "gpu/kernels/vectors.h"
 #include "runtime/arithmetic.h"
@@ -56,8 +57,11 @@ template <class Arguments>
 bool add_kernel(const haloq::gpu::Kernel<Arguments>& kernel, void (*body)(const Arguments&)) {
   parameter_bytes()[kernel.name] = sizeof(Arguments);
   kernels()[kernel.name] = [kernel, body](const Launch& launch) {
+    // Only a product may ask for more, which gives each of its workgroups a compute unit.
+    const bool spread = std::is_same_v<Arguments, haloq::gpu::Product> && kernel.shared_bytes &&
+                        launch.shared_bytes > u32(kernel.shared_bytes);
     if (launch.arguments.size() != sizeof(Arguments) || launch.threads != u32(kernel.threads) ||
-        launch.shared_bytes < u32(kernel.shared_bytes)) {
+        (launch.shared_bytes != u32(kernel.shared_bytes) && !spread)) {
       fault(std::string("a launch does not fit ") + kernel.name);
     }
     Arguments arguments;
